@@ -1,0 +1,26 @@
+"""Run the benchmarks: `python -m benchmarks [suite ...]`."""
+
+import argparse
+import pkgutil
+import subprocess
+import sys
+from pathlib import Path
+
+from benchmarks.timing import machine
+
+SUITES = [
+    module.name.removeprefix("bench_")
+    for module in pkgutil.iter_modules([str(Path(__file__).parent)])
+    if module.name.startswith("bench_")
+]
+
+parser = argparse.ArgumentParser(description=__doc__)
+parser.add_argument("suites", nargs="*", metavar="suite", help=f"any of {', '.join(SUITES)}")
+suites = parser.parse_args().suites or SUITES
+if unknown := set(suites) - set(SUITES):
+    parser.error(f"no suite named {', '.join(sorted(unknown))}; choose from {', '.join(SUITES)}")
+
+# A process for each suite, so that none inherits another's caches or memory.
+print(machine(), flush=True)
+failures = [subprocess.call([sys.executable, "-m", f"benchmarks.bench_{name}"]) for name in suites]
+sys.exit(any(failures))

@@ -1,0 +1,1 @@
+"""Models and scripts that show the library at work."""

@@ -1,0 +1,1 @@
+"""Pure, jit-compiled ops that are right at the edges."""

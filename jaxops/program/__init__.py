@@ -1,0 +1,36 @@
+"""Trace a function once, then replay it under rules.
+
+>>> import jax.numpy as jnp
+>>> from jaxops import program
+>>> lost = program.trace(lambda x: (x + 1e8) - 1e8, jnp.float32(1))
+>>> float(lost(jnp.float32(1)))
+0.0
+>>> float(lost(jnp.float32(1), rules=[program.Retype("float64")]))
+1.0
+"""
+
+from jaxops.program._control_flow import bodies
+from jaxops.program._interpreter import Proceed, Rule, evaluate, run_op
+from jaxops.program._op import Op
+from jaxops.program._products import PRODUCTS, EmulateProducts
+from jaxops.program._program import Program, trace
+from jaxops.program._retype import Retype
+from jaxops.program._skeleton import Skeleton, is_inexact
+from jaxops.program._source import caller_line
+
+__all__ = [
+    "PRODUCTS",
+    "EmulateProducts",
+    "Op",
+    "Proceed",
+    "Program",
+    "Retype",
+    "Rule",
+    "Skeleton",
+    "bodies",
+    "caller_line",
+    "evaluate",
+    "is_inexact",
+    "run_op",
+    "trace",
+]

@@ -1,0 +1,117 @@
+"""One equation of a traced function, as rules see it."""
+
+import dataclasses
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any
+
+import jax
+from jax.extend import core
+
+from jaxops.program import _compat, _source
+
+
+@dataclasses.dataclass(frozen=True, eq=False, slots=True)
+class Site:
+    """Where a jaxpr runs: the whole program, or one body of an op."""
+
+    source: str
+    x64: bool
+    parent: "Op | None" = None
+    body: int = 0
+    iteration: tuple[Any, ...] = ()
+
+
+@dataclasses.dataclass(frozen=True, eq=False, slots=True, repr=False)
+class Op:
+    """An equation, and its place in the program."""
+
+    eqn: core.JaxprEqn
+    index: int
+    site: Site
+
+    def __repr__(self) -> str:
+        return f"Op({self.name} at {self.source})"
+
+    @property
+    def name(self) -> str:
+        """The primitive's name."""
+        return self.eqn.primitive.name
+
+    @property
+    def params(self) -> Mapping[str, Any]:
+        return self.eqn.params
+
+    @property
+    def in_types(self) -> list[Any]:
+        return [var.aval for var in self.eqn.invars]
+
+    @property
+    def out_types(self) -> list[Any]:
+        return [var.aval for var in self.eqn.outvars]
+
+    @property
+    def parent(self) -> "Op | None":
+        """The jit, loop, branch or custom rule that holds this op."""
+        return self.site.parent
+
+    @property
+    def ancestors(self) -> Iterator["Op"]:
+        """The ops that hold this one, innermost first."""
+        op = self.parent
+        while op:
+            yield op
+            op = op.parent
+
+    @property
+    def path(self) -> tuple[int, ...]:
+        """Identifies the op in its program, in any replay; paths sort in program order."""
+        return (*self.parent.path, self.site.body, self.index) if self.parent else (self.index,)
+
+    @property
+    def iteration(self) -> tuple[Any, ...]:
+        """The index in each enclosing loop, outermost first: traced unless run stepwise."""
+        return self.site.iteration
+
+    @property
+    def source(self) -> str:
+        """`path:line` in the user's code, never inside JAX or another library."""
+        return _source.user_line(self.traceback) or self.site.source
+
+    @property
+    def traceback(self) -> Any:
+        """The op's own, or for an op inside a library function that of the user's call."""
+        own = self.eqn.source_info.traceback
+        return own if _source.user_line(own) or not self.parent else self.parent.traceback
+
+    @property
+    def scope(self) -> str:
+        """Enclosing named scopes and transformations, such as `transpose(jvp(Net))/Dense_0`."""
+        scopes = (self.parent.scope if self.parent else "", str(self.eqn.source_info.name_stack))
+        return "/".join(filter(None, scopes))
+
+    @property
+    def function(self) -> str | None:
+        """The name of the function that this op calls, for a jit or a custom rule."""
+        if "call_jaxpr" in self.params:
+            return _compat.definition(_compat.closed(self.params["call_jaxpr"]))[0]
+        return self.params["name"] if self.name == "jit" else None
+
+    def inside(self, body: int = 0, iteration: Any = None) -> Site:
+        """The site of one of this op's bodies."""
+        loops = self.iteration if iteration is None else (*self.iteration, iteration)
+        return Site(self.site.source, self.site.x64, self, body, loops)
+
+    def with_params(self, **params: Any) -> "Op":
+        return Op(self.eqn.replace(params={**self.params, **params}), self.index, self.site)
+
+    def bind(self, inputs: Sequence[Any]) -> list[Any]:
+        """Run the equation as it is, under no rule."""
+        primitive = self.eqn.primitive
+        with self.eqn.ctx.manager:
+            outputs = primitive.bind(*inputs, **primitive.get_bind_params(self.eqn.params))
+        return list(outputs) if primitive.multiple_results else [outputs]
+
+    def stage(self, function: Callable[..., Any], *types: Any) -> tuple[core.ClosedJaxpr, Any]:
+        """Trace `function` as the program was traced, so that the user's rules see their types."""
+        with jax.enable_x64(self.site.x64):
+            return jax.make_jaxpr(function, return_shape=True)(*types)

@@ -1,0 +1,94 @@
+"""A traced function."""
+
+import dataclasses
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import jax
+from jax.extend import core
+
+from jaxops.program._control_flow import bodies
+from jaxops.program._interpreter import Replay, Rule
+from jaxops.program._op import Op, Site
+from jaxops.program._skeleton import Skeleton
+from jaxops.program._source import caller_line
+
+
+@dataclasses.dataclass(frozen=True, eq=False, repr=False)
+class Program:
+    """A function's jaxpr, with what it takes to call it as the function was called."""
+
+    jaxpr: core.ClosedJaxpr
+    arguments: Skeleton
+    results: Skeleton
+    site: Site
+
+    def __call__(self, *args: Any, rules: Sequence[Rule] = ()) -> Any:
+        """Replay on arguments like those that were traced. Works under jit, grad and vmap."""
+        return self.results.fill(self.run(self.inputs(*args), rules))
+
+    def inputs(self, *args: Any) -> list[Any]:
+        """The arrays in `args`, checked against those that were traced."""
+        arrays = self.arguments.take(args)
+        for path, got, want in zip(self.arguments.paths, arrays, self.jaxpr.in_avals, strict=True):
+            if (got.shape, got.dtype) != (want.shape, want.dtype):
+                raise ValueError(
+                    f"`{path}` is {got.dtype}{list(got.shape)}, but the function was traced for "
+                    f"{want.dtype}{list(want.shape)}. Pass that type, or trace it again."
+                )
+        return arrays
+
+    def run(self, inputs: Sequence[Any], rules: Sequence[Rule] = ()) -> list[Any]:
+        """Replay from flat inputs to flat outputs."""
+        replay = Replay(rules)
+        with self.precision(rules):
+            return replay.adopt(replay.run(self.jaxpr, replay.adopt(inputs), self.site))
+
+    def compile(self, rules: Sequence[Rule] = (), **jit_options: Any) -> Callable[..., list[Any]]:
+        """`run` under `jax.jit`, taking the flat inputs as its arguments."""
+        jitted = jax.jit(lambda *inputs: self.run(inputs, rules), **jit_options)
+
+        def compiled(*inputs: Any) -> list[Any]:
+            with self.precision(rules):
+                return jitted(*inputs)
+
+        return compiled
+
+    def rewrite(self, rules: Sequence[Rule]) -> "Program":
+        """The program that results from replaying this one under `rules`."""
+        with self.precision(rules):
+            jaxpr = jax.make_jaxpr(lambda *inputs: self.run(inputs, rules))(*self.jaxpr.in_avals)
+            site = Site(self.site.source, jax.enable_x64.value)
+        return dataclasses.replace(self, jaxpr=jaxpr, site=site)
+
+    def precision(self, rules: Sequence[Rule] = ()) -> Any:
+        """A context in which 64-bit types exist if the program or a rule needs them."""
+        return jax.enable_x64(self.site.x64 or any(rule.x64 for rule in rules))
+
+    def ops(self) -> Iterator[Op]:
+        """Every op in program order, each followed by the ops inside it."""
+        return _walk(self.jaxpr, self.site)
+
+
+def trace(f: Callable[..., Any], *args: Any) -> Program:
+    """Trace `f` at `args`, which may hold `jax.ShapeDtypeStruct`s and leaves that are no arrays."""
+    if not callable(f):
+        raise TypeError(f"`f` must be a function, but is a {type(f).__name__}. Pass `f, *args`.")
+    inputs, arguments = Skeleton.split_arguments(f, args)
+    results: list[Skeleton] = []
+
+    def flat(*arrays: Any) -> list[Any]:
+        outputs, skeleton = Skeleton.split(f(*arguments.fill(arrays)), "output")
+        results.append(skeleton)
+        return outputs
+
+    jaxpr = jax.make_jaxpr(flat)(*inputs)
+    return Program(jaxpr, arguments, results[-1], Site(caller_line(), jax.enable_x64.value))
+
+
+def _walk(jaxpr: core.ClosedJaxpr, site: Site) -> Iterator[Op]:
+    for index, eqn in enumerate(jaxpr.eqns):
+        op = Op(eqn, index, site)
+        yield op
+        for number, body in enumerate(bodies(op)):
+            yield from _walk(body, op.inside(number))

@@ -1,0 +1,135 @@
+"""Run a program in another float type than it was traced in."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jax.extend import core
+from jax.typing import DTypeLike
+
+from jaxops.program import _compat, _derivatives
+from jaxops.program._control_flow import bodies
+from jaxops.program._interpreter import Proceed, Replay, Rule, evaluate
+from jaxops.program._op import Op
+from jaxops.program._skeleton import is_inexact
+
+# Their results are defined by the width: random floats are made from bits with a bitcast.
+_BIT_LEVEL = {"bitcast_convert_type", "nextafter", "rng_uniform"}
+_COMPARISONS = {"eq", "ne", "lt", "le", "gt", "ge"}
+
+
+class Retype(Rule):
+    """Computes every float in `dtype`, whatever the program asks for.
+
+    Constants keep the rounding that tracing gave them. Ops that cannot change type (callbacks,
+    kernels, unknown primitives, bit manipulation) run as traced, and are collected in `kept`.
+    """
+
+    def __init__(self, dtype: DTypeLike) -> None:
+        self.dtype = jnp.dtype(dtype)
+        if not jnp.issubdtype(self.dtype, jnp.floating):
+            raise ValueError(f"`dtype` must be a float type such as 'float64', not {self.dtype}.")
+        self.x64 = self.dtype == np.float64
+        self.kept: dict[tuple[int, ...], Op] = {}
+
+    def adopt(self, value: Any) -> Any:
+        return _cast(value, self._target(jax.typeof(value)))
+
+    def apply(self, op: Op, inputs: Sequence[Any], proceed: Proceed) -> list[Any]:
+        floats = [aval for aval in (*op.in_types, *op.out_types) if is_inexact(aval)]
+        narrows = any(jnp.finfo(aval.dtype).bits > self.dtype.itemsize * 8 for aval in floats)
+        if narrows and _draws_random_numbers(op, inputs):
+            return op.bind(_as_traced(op, inputs))
+        if bodies(op) or not floats:
+            return proceed(op, inputs)
+        if op.name == "reduce_precision" and not narrows:
+            return [self.adopt(inputs[0])]  # a cast down and up again, and casts are erased
+        if self._can_retype(op):
+            return proceed(self._retyped(op), [self.adopt(value) for value in inputs])
+        if (body := _implementation(op)) is not None:
+            return _derivatives.with_jvp_of(op, body, inputs, Replay([self]))
+        if any(self._target(aval) != aval.dtype for aval in floats):
+            self.kept[op.path] = op
+        return proceed(op, _as_traced(op, inputs))
+
+    def _target(self, aval: Any) -> Any:
+        if not is_inexact(aval):
+            return None
+        if jnp.issubdtype(aval.dtype, jnp.complexfloating):
+            return np.dtype(np.complex128 if self.x64 else np.complex64)
+        return self.dtype
+
+    def _can_retype(self, op: Op) -> bool:
+        if op.name in _BIT_LEVEL or op.name not in _compat.builtin_primitives():
+            return False
+        # Neither LAPACK nor the complex types have a half-precision form.
+        return self.dtype.itemsize >= 4 or not (
+            op.name in _compat.linear_algebra_primitives()
+            or any(jnp.issubdtype(t.dtype, jnp.complexfloating) for t in op.in_types + op.out_types)
+        )
+
+    def _retyped(self, op: Op) -> Op:
+        changed: dict[str, Any] = {}
+        for name, value in op.params.items():
+            if isinstance(value, np.dtype) and jnp.issubdtype(value, jnp.inexact):
+                changed[name] = self._target(jax.ShapeDtypeStruct((), value))
+            elif isinstance(value, lax.DotAlgorithm | lax.DotAlgorithmPreset):
+                changed[name] = (lax.Precision.HIGHEST,) * 2
+            elif _compat.is_jaxpr(value):
+                changed[name] = self._combiner(op, value)
+        return op.with_params(**changed) if changed else op
+
+    def _combiner(self, op: Op, jaxpr: Any) -> Any:
+        """The scalar function that a scatter or a reduction carries, in the new type."""
+        body = _compat.closed(jaxpr)
+        types = [jax.ShapeDtypeStruct((), self._target(t) or t.dtype) for t in body.in_avals]
+        retyped = jax.make_jaxpr(
+            lambda *scalars: [
+                self.adopt(out) for out in evaluate(body, scalars, [self], op.inside())
+            ]
+        )(*types)
+        return retyped if isinstance(jaxpr, core.ClosedJaxpr) else retyped.jaxpr
+
+
+def _cast(value: Any, dtype: Any) -> Any:
+    aval = jax.typeof(value)
+    if dtype is None or not isinstance(aval, jax.core.ShapedArray) or aval.dtype == dtype:
+        return value
+    if isinstance(value, jax.Array):
+        return lax.convert_element_type(value, dtype)
+    with np.errstate(over="ignore"):
+        return np.asarray(value, aval.dtype).astype(dtype)
+
+
+def _as_traced(op: Op, inputs: Sequence[Any]) -> list[Any]:
+    pairs = zip(inputs, op.in_types, strict=True)
+    return [_cast(value, aval.dtype if is_inexact(aval) else None) for value, aval in pairs]
+
+
+def _draws_random_numbers(op: Op, inputs: Sequence[Any]) -> bool:
+    """Whether narrowing `op` would change a sample, such as a dropout mask, beyond rounding."""
+    if op.name == "jit":
+        return "/jax/_src/random" in _compat.definition(bodies(op)[0])[1].replace("\\", "/")
+    # Only samples and constants are still at their own width, as in `uniform(key) < rate`.
+    return op.name in _COMPARISONS and all(
+        jax.typeof(value).dtype == aval.dtype
+        for value, aval in zip(inputs, op.in_types, strict=True)
+    )
+
+
+def _implementation(op: Op) -> core.ClosedJaxpr | None:
+    """The program behind another library's primitive, if that is written in JAX."""
+    impl = op.eqn.primitive.impl
+    if getattr(impl, "func", impl).__module__.startswith("jax.") or op.eqn.effects:
+        return None
+    if op.site.body == _derivatives.JVP and op.parent and op.parent.name == op.name:
+        return None  # on tangents, it has to keep its own transpose rule
+    try:
+        body, _ = op.stage(lambda *inputs: impl(*inputs, **op.params), *op.in_types)
+    except Exception:  # an implementation is free to need concrete values
+        return None
+    recurses = any(eqn.primitive is op.eqn.primitive for eqn in body.eqns)
+    return None if recurses else body
