@@ -1,0 +1,1 @@
+"""Graph passes: rewrite a traced model, and say what that cost."""
