@@ -1,0 +1,80 @@
+"""Checks that the ops share. Each error names the argument."""
+
+import operator
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+# Exact types, since `isinstance(value, jax.Array)` would show in the time of a small eager call.
+_HOST_TYPES = frozenset({np.ndarray, list, tuple, range, str, type(None)})
+
+
+def as_array(value: Any, name: str) -> Any:
+    """`value` in a form that `jax.jit` takes as one array."""
+    if type(value) not in _HOST_TYPES:
+        return value
+    try:
+        if any(isinstance(leaf, jax.Array) for leaf in _entries(value)):
+            return jnp.asarray(value)
+        array = np.asarray(value)
+    except (TypeError, ValueError) as error:
+        raise ValueError(f"`{name}` must be an array, but its entries differ in shape.") from error
+    if array.dtype.kind in "OSU":
+        raise TypeError(f"`{name}` must be an array of numbers, not {value!r:.60}.")
+    held = jax.dtypes.canonicalize_dtype(array.dtype)
+    if held != array.dtype and held.kind in "iu" and (array.astype(held) != array).any():
+        raise ValueError(
+            f"`{name}` holds integers too large for {held}, which JAX would wrap around. "
+            "Call the op under `jax.enable_x64(True)`."
+        )
+    return array
+
+
+def _entries(value: Any) -> list[Any]:
+    return jax.tree.leaves(value) if isinstance(value, list | tuple) else []
+
+
+def static_integer(value: Any, name: str) -> int:
+    """An argument that decides a shape, and so cannot be traced."""
+    try:
+        return operator.index(value)
+    except TypeError:
+        if isinstance(value, jax.core.Tracer):
+            raise TypeError(
+                f"`{name}` decides the shape of the result, so it cannot be traced. "
+                f"Pass a Python integer, or list `{name}` in the `static_argnames` of `jax.jit`."
+            ) from None
+        raise TypeError(f"`{name}` must be an integer, not {value!r}.") from None
+
+
+def normalize_axis(axis: int, x: Any) -> int:
+    if not -x.ndim <= axis < x.ndim:
+        raise ValueError(f"`axis` is {axis}, but `x` has shape {x.shape}: there is no such axis.")
+    return axis % x.ndim
+
+
+def check_real(x: Any, name: str) -> None:
+    if jnp.issubdtype(x.dtype, np.complexfloating):
+        raise TypeError(f"`{name}` is {x.dtype}, but must be real. Pass its `abs` or its `real`.")
+
+
+def check_choice(value: Any, name: str, choices: tuple[str, ...]) -> None:
+    if not isinstance(value, str) or value not in choices:
+        raise ValueError(f"`{name}` must be one of {', '.join(map(repr, choices))}, not {value!r}.")
+
+
+def check_limit(value: Any, name: str, *, allow_nan: bool = False) -> None:
+    """Refuse all but a real scalar that, if its value is known yet, is not negative."""
+    if not isinstance(value, int | float):
+        if not hasattr(value, "dtype"):
+            raise TypeError(f"`{name}` must be a number, not {value!r}.")
+        if value.shape:
+            raise ValueError(f"`{name}` must be a scalar, but has shape {value.shape}.")
+        check_real(value, name)
+        if isinstance(value, jax.core.Tracer):
+            return
+        value = value.item()
+    if value < 0 or (value != value and not allow_nan):
+        raise ValueError(f"`{name}` must be zero or positive, not {value}.")
