@@ -6,11 +6,12 @@ from typing import Any, Literal, NamedTuple, TypeVar
 
 import jax
 import jax.numpy as jnp
-import numpy as np
+from jax import lax
 from jax.typing import ArrayLike
 
+from jaxops.ops import _norm, _sharding
 from jaxops.ops._arguments import check_choice, check_limit
-from jaxops.ops._norm import Axes, scaled_norm
+from jaxops.ops._sharding import Axes
 
 Tree = TypeVar("Tree")
 Nonfinite = Literal["propagate", "zero"]
@@ -117,23 +118,92 @@ def _as_axes(axis_name: AxisName) -> Axes | None:
     return tuple(axis_name) if isinstance(axis_name, tuple | list) else (axis_name,)
 
 
+def _is_counted(leaf: jax.Array) -> bool:
+    """`jax.grad(..., allow_int=True)` gives integer parameters a gradient that holds nothing."""
+    return leaf.dtype != jax.dtypes.float0
+
+
+def _scaled_norm(tree: Any, name: str, axes: Axes | None, kinds: Any) -> tuple[Any, Any]:
+    """`_norm.scaled_norm` of a tree whose leaves must be of these kinds, or Python numbers."""
+    leaves = []
+    for path, leaf in jax.tree.leaves_with_path(tree):
+        if not _is_counted(leaf):
+            continue
+        if not (leaf.weak_type or jnp.issubdtype(leaf.dtype, kinds)):
+            raise TypeError(
+                f"`{name}{jax.tree_util.keystr(path)}` is {leaf.dtype}. "
+                "Cast it to a floating-point type, or replace it with None."
+            )
+        leaves.append(leaf)
+    if axes is None and (varying := _sharding.varying_axes(*leaves)):
+        raise ValueError(
+            f"`{name}` differs between the shards of `shard_map`, so each would find its own norm. "
+            f"Pass `axis_name={varying[0] if len(varying) == 1 else varying!r}` for the global "
+            "norm, or `axis_name=()` to treat each shard alone."
+        )
+    for axis in axes or ():
+        try:
+            lax.axis_size(axis)
+        except NameError:
+            raise ValueError(
+                f"`axis_name` holds {axis!r}, but no enclosing `shard_map` has that axis. "
+                "Under plain `jax.jit`, leave it out: the norm is global already."
+            ) from None
+    return _norm.scaled_norm(leaves, axes or ())
+
+
 @partial(jax.jit, static_argnums=1)
 def _global_norm(tree: Any, axes: Axes | None) -> jax.Array:
-    root, unit = scaled_norm(jax.tree.leaves(tree), axes or ())
-    return root * unit
+    root, scale = _scaled_norm(tree, "tree", axes, jnp.number)
+    return root / scale
 
 
 @partial(jax.jit, static_argnums=(3, 4, 5))
-def _clip(tree: Any, threshold: Any, known: Any, name: str, nonfinite: str, axes: Any) -> Any:
-    norm = _global_norm(tree, axes)
-    finite = jnp.isfinite(norm)
-    if known is not None:
-        norm = jnp.where(known == 0, norm, known)
-    keep = finite & (norm <= threshold)
-    ratio = threshold / jnp.where(keep, 1, norm)
-    fill = np.nan if nonfinite == "propagate" else 0
+def _clip(
+    tree: Tree, threshold: Any, known_norm: Any, name: str, nonfinite: str, axes: Axes | None
+) -> tuple[Tree, Outcome]:
+    root, scale = _scaled_norm(tree, name, axes, jnp.inexact)
+    threshold = threshold.astype(root.dtype)
+    if known_norm is not None:
+        known_norm = known_norm.astype(root.dtype)
+        known = (known_norm != 0) & jnp.isfinite(root)
+        root, scale = jnp.where(known, known_norm, root), jnp.where(known, 1, scale)
+    norm, finite = root / scale, jnp.isfinite(root)
+    valid = (threshold >= 0) & (jnp.isnan(root) | (root >= 0))
+    keep = finite & valid & (norm <= threshold)
+    shrink = finite & valid & ~keep
 
-    def scale(x: jax.Array) -> jax.Array:
-        return jnp.where(keep, x, jnp.where(finite, x * ratio, fill).astype(x.dtype))
+    # The ratio can underflow where the result does not, so it is applied as two factors.
+    tiny = jnp.finfo(root.dtype).tiny
+    first = jnp.where((norm * tiny > threshold) & (norm > 1), tiny, 1)
+    # Operands that are not used become 1, so that no NaN enters the derivative.
+    second = _divide(jnp.where(shrink, threshold, 1), jnp.where(shrink, root * (first / scale), 1))
+    second = jnp.where(finite, second, jnp.nan if nonfinite == "propagate" else 0)
+    second = jnp.where(valid, second, jnp.nan)
+    # The barrier keeps XLA from compiling the lines above into the kernel of every leaf.
+    factors = lax.optimization_barrier((keep, shrink, first, second))
+    clipped = jax.tree.map(lambda x: _rescale(x, *factors) if _is_counted(x) else x, tree)
+    return clipped, Outcome(norm, shrink, finite)
 
-    return jax.tree.map(scale, tree), Outcome(norm, finite & ~keep, finite)
+
+@jax.jit  # traced once for each shape, not for each leaf
+def _rescale(x: jax.Array, keep: Any, shrink: Any, first: Any, second: Any) -> jax.Array:
+    x = x if jnp.issubdtype(x.dtype, jnp.inexact) else x.astype(float)
+    if jnp.iscomplexobj(x):
+        return lax.complex(*(_rescale(part, keep, shrink, first, second) for part in (x.real, x.imag)))
+    scaled = x.astype(first.dtype) * first
+    scaled = lax.select(shrink, scaled, jnp.zeros_like(scaled)) * second
+    return lax.select(keep, x, scaled.astype(x.dtype))  # times 1 would flush subnormals
+
+
+@jax.custom_jvp
+def _divide(a: jax.Array, b: jax.Array) -> jax.Array:
+    """JAX's own derivative squares `b`, which overflows for large norms."""
+    return a / b
+
+
+@_divide.defjvp
+def _divide_jvp(primals: Any, tangents: Any) -> tuple[jax.Array, jax.Array]:
+    (a, b), (da, db) = primals, tangents
+    quotient = _divide(a, b)
+    return quotient, (da - quotient * db) / b

@@ -1,0 +1,51 @@
+"""What an array's type says about how it is spread over devices."""
+
+from collections.abc import Callable, Hashable, Iterable
+from typing import Any
+
+import jax
+from jax import lax
+
+Axes = tuple[Hashable, ...]
+
+
+def mesh_of(arrays: Iterable[Any]) -> jax.sharding.AbstractMesh:
+    """The mesh that the arrays live on. It has no axes if they are not known to be on one."""
+    meshes = (jax.typeof(array).sharding.mesh for array in arrays)
+    return next((mesh for mesh in meshes if not mesh.empty), jax.sharding.get_abstract_mesh())
+
+
+def spec_of(array: Any) -> Axes:
+    """For each axis of the array, the explicit mesh axes that split it."""
+    return tuple(jax.typeof(array).sharding.spec)
+
+
+def varying_axes(*arrays: Any) -> Axes:
+    """The axes of the enclosing `shard_map` over which any of the arrays differs."""
+    varying = {axis for array in arrays for axis in jax.typeof(array).manual_axis_type.varying}
+    return tuple(sorted(varying, key=str))
+
+
+def is_tracked(axis: Hashable) -> bool:
+    """Whether types tell what varies over `axis`. Not under `vmap`, `pmap` or `check_vma=False`."""
+    return bool(varying_axes(lax.axis_index(axis)))
+
+
+def vary_like(tree: Any, *arrays: Any) -> Any:
+    """Mark `tree` as varying wherever the arrays do, as a loop's initial state must be."""
+    axes = varying_axes(*arrays)
+
+    def vary(leaf: Any) -> Any:
+        missing = tuple(axis for axis in axes if axis not in varying_axes(leaf))
+        return lax.pcast(leaf, missing, to="varying")
+
+    return jax.tree.map(vary, tree)
+
+
+def automatically(f: Callable[..., Any], *args: Any, out_specs: Any) -> Any:
+    """`f(*args)`, leaving to the compiler the shardings that an explicit mesh would ask about."""
+    mesh = mesh_of(jax.tree.leaves(args))
+    if not mesh.explicit_axes:
+        return f(*args)
+    with jax.sharding.use_abstract_mesh(mesh):
+        return jax.sharding.auto_axes(f, axes=mesh.explicit_axes, out_sharding=out_specs)(*args)
