@@ -1,0 +1,122 @@
+"""Run single ops as a backend would, with one compilation for all ops that are alike."""
+
+import dataclasses
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from functools import lru_cache, partial
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.extend import core
+
+from compare._backend import Backend
+from compare._difference import is_float
+from compare._host import to_device, to_host
+from jaxops.program import PRODUCTS, EmulateProducts, Op, Proceed, Retype, Rule, bodies, run_op
+
+
+class Override(Rule):
+    """Puts the user's functions in place of primitives."""
+
+    def __init__(self, functions: Mapping[str, Callable[..., Any]]) -> None:
+        self.functions = functions
+
+    def apply(self, op: Op, inputs: Sequence[Any], proceed: Proceed) -> list[Any]:
+        if op.name not in self.functions:
+            return proceed(op, inputs)
+        expected = jax.eval_shape(lambda *values: op.bind(values), *inputs)
+        outputs = jax.tree.leaves(self.functions[op.name](*map(jnp.asarray, inputs), **op.params))
+        shapes, wanted = [jnp.shape(out) for out in outputs], [out.shape for out in expected]
+        if shapes != wanted:
+            raise ValueError(
+                f"`overrides[{op.name!r}]` returns arrays of shapes {shapes} for the op at "
+                f"{op.source}, where the primitive returns {wanted}."
+            )
+        return [jnp.asarray(out, want.dtype) for out, want in zip(outputs, expected, strict=True)]
+
+
+def rules_of(backend: Backend) -> list[Rule]:
+    """What makes a replay behave as this backend."""
+    rules: list[Rule] = [Retype(backend.dtype)] if backend.dtype else []
+    if backend.matmul:
+        rules.append(EmulateProducts("tpu" if backend.matmul == "emulated-tpu" else "tf32"))
+    return [*rules, Override(backend.overrides)] if backend.overrides else rules
+
+
+class Kernels:
+    """The ops of one backend, each compiled alone and run on its first device."""
+
+    def __init__(self, backend: Backend) -> None:
+        self.backend = backend
+        self.device = backend.first_device
+        self.platform = self.device.platform
+        self.rules = rules_of(backend)
+        self._sharding = jax.sharding.SingleDeviceSharding(self.device)
+        self._by_equation: dict[core.JaxprEqn, Callable[..., list[Any]]] = {}
+
+    def run(self, op: Op, inputs: Sequence[Any]) -> list[Any]:
+        """The op's outputs, for inputs of any float type on any device."""
+        if op.eqn not in self._by_equation:
+            self._by_equation[op.eqn] = _kernel(_Recipe(self.recipe(op), op, self))
+        values = [self.receive(*pair) for pair in zip(inputs, op.in_types, strict=True)]
+        if any(isinstance(value, jax.Array) and value.committed for value in values):
+            return self._by_equation[op.eqn](*values)
+        with jax.default_device(self.device):
+            return self._by_equation[op.eqn](*values)
+
+    def recipe(self, op: Op) -> Hashable:
+        """Equal for any two ops that compile to the same kernel."""
+        return signature(op.eqn), self.manner(op)
+
+    def manner(self, op: Op) -> Hashable:
+        """The settings of this backend that reach `op`."""
+        backend, holds_ops = self.backend, bool(bodies(op))
+        overridden = backend.overrides and (holds_ops or op.name in backend.overrides)
+        return (
+            backend.dtype and str(backend.dtype),
+            ((holds_ops or op.name in PRODUCTS) and backend.matmul) or None,
+            tuple((backend.compiler_options or {}).items()),
+            self if overridden else None,  # the user's function may change between comparisons
+        )
+
+    def receive(self, value: Any, traced: Any) -> Any:
+        """Another side's value, as this one would hold it."""
+        # Casting here, and not in the kernel, keeps XLA from skipping the rounding.
+        if self.backend.dtype is None and is_float(traced.dtype) and value.dtype != traced.dtype:
+            with np.errstate(over="ignore"):
+                return to_host(value).astype(traced.dtype)
+        if isinstance(value, jax.Array) and value.sharding != self._sharding:
+            return to_device(value, self.device)
+        return value
+
+
+def as_array(value: Any, traced: Any) -> Any:
+    """A literal or a constant of the program as a plain array."""
+    return value if isinstance(value, jax.Array) else np.asarray(value, traced.dtype)
+
+
+def signature(eqn: core.JaxprEqn) -> Hashable:
+    types = tuple(var.aval for var in eqn.invars)
+    return eqn.primitive, types, tuple(eqn.params.items()), eqn.ctx
+
+
+@dataclasses.dataclass(frozen=True)
+class _Recipe:
+    key: Hashable
+    op: Op = dataclasses.field(compare=False)
+    kernels: Kernels = dataclasses.field(compare=False)
+
+
+@lru_cache(maxsize=4096)
+def _kernel(recipe: _Recipe) -> Callable[..., list[Any]]:
+    op, backend = recipe.op, recipe.kernels.backend
+    kernel = partial(_run, op, recipe.kernels.rules)
+    needs_values = not backend.jit and op.name in (backend.overrides or ())
+    if needs_values:
+        return kernel
+    return jax.jit(kernel, compiler_options=dict(backend.compiler_options or {}), keep_unused=True)
+
+
+def _run(op: Op, rules: Sequence[Rule], *inputs: Any) -> list[Any]:
+    return run_op(op, inputs, rules)
