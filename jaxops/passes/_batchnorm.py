@@ -132,8 +132,7 @@ def _shifted(match: Match) -> Node:
             summands = list(terms(shift))
             means = [path for term in summands for path in _scaled_mean(term, match)]
             match.uses += [(user, *path) for path in means]
-            # In `x * scale - mean * scale + beta`, beta is still to come.
-            if len(means) < len(summands) or [u.name for u in user.users] != ["add"]:
+            if len(means) < len(summands):  # after `x * scale - mean * scale`, beta is yet to come
                 return user
         else:
             raise _Mismatch(_NO_SHIFT)

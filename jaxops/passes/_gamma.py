@@ -63,7 +63,7 @@ def make_batchnorm_gamma_positive(
     edits = plan(program, arrays, require_relu)
     for index, value in edits.params.items():
         leaves[positions[index]] = value
-    new_params = structure.unflatten(leaves)
+    new_params = jax.tree.unflatten(structure, leaves)
 
     def replan(*inputs: Any) -> tuple[Program, Plan]:
         retraced = trace(fn, params, *inputs)
@@ -147,7 +147,9 @@ def _output_change(program: Program, edits: Plan, old: Any, new: Any, inputs: An
     # With the constants as arguments, one compilation serves both models.
     @jax.jit
     def run(arrays: list[Any], constants: dict[int, Any]) -> list[Any]:
-        return program.run(arrays, [_Substitute(constants)])
+        outputs = program.run(arrays, [_Substitute(constants)])
+        constants.clear()  # custom derivatives keep the rule, which must not keep tracers
+        return outputs
 
     before = run(program.inputs(old, *inputs), edits.originals)
     after = run(program.inputs(new, *inputs), edits.originals | edits.constants)

@@ -7,8 +7,7 @@ import jax
 from jax.extend import core
 
 from jaxops.passes._node import Node, is_float, is_numeric, walk
-from jaxops.program import Op, Proceed, Program, Rule, bodies, evaluate
-from jaxops.program._compat import scan_layout
+from jaxops.program import Op, Proceed, Program, Rule, bodies, evaluate, scan_layout
 
 _IDENTITIES = """copy device_put layout_constraint name optimization_barrier pvary reshard
     sharding_constraint stop_gradient"""

@@ -107,6 +107,8 @@ class Node:
         every = frozenset(axis for axis, size in enumerate(self.shape) if size != 1)
         if self.name in ELEMENTWISE:
             return frozenset().union(*(node.axes for node in self.inputs))
+        if self.name == "tile":
+            return self.inputs[0].axes
         if self.name not in RESHAPING:
             return every
         is_filled_vector = not self.inputs[0].shape and len(every) == 1  # `jnp.zeros(channels)`

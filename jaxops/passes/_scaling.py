@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from jaxops.passes._constants import holds
-from jaxops.passes._node import ELEMENTWISE, KEEPING, MOVING, RESHAPING, SELECTING, Node, walk
+from jaxops.passes._node import ELEMENTWISE, KEEPING, MOVING, SELECTING, Node, walk
 
 Path = tuple[Node, ...]
 """Nodes that each read the next."""
@@ -51,7 +51,7 @@ def factors(product: Node) -> Iterator[Factor]:
             flips = [False, node.name == "div"]
         elif node.name == "integer_pow" and node.params["y"] == -1:
             flips = [True]
-        elif node.name in KEEPING or (node.name in SELECTING and not _is_gamma_like(node)):
+        elif _is_transparent(node):
             flips = [False]
         else:
             yield factor
@@ -66,7 +66,7 @@ def terms(total: Node) -> Iterator[Path]:
     while pending:
         path = pending.pop()
         node = path[-1]
-        if node.name in ("add", "sub", "neg") or node.name in KEEPING | SELECTING:
+        if node.name in ("add", "sub", "neg") or _is_transparent(node):
             pending += [(*path, operand) for operand in node.data]
         else:
             yield path
@@ -74,12 +74,8 @@ def terms(total: Node) -> Iterator[Path]:
 
 def is_fixed(scale: Node) -> bool:
     """Whether `scale` is constant, but for a running variance that is passed as an input."""
-    if not scale.varying:
-        return True
-    return len(scale.axes) <= 1 and all(
-        not f.node.varying
-        or (f.is_root and (f.divides or f.node.name != "sqrt") and not _is_measured(f.node))
-        for f in factors(scale)
+    return not scale.varying or all(
+        _is_running_deviation(f) for f in factors(scale) if f.node.varying
     )
 
 
@@ -99,29 +95,34 @@ def is_self_normalized(product: Node) -> bool:
                 return True
             case "sub", [x, mean] if mean.axes < x.axes and _is_measured(mean, x):
                 return True
-            case "rsqrt" | "pow", [spread, *_] if node.name == "rsqrt" or _inverts(node):
-                if _is_measured(spread):
-                    return True
-            case "integer_pow", [spread] if node.params["y"] < 0 and _is_measured(spread):
+            case _, [spread, *_] if _is_negative_power(node) and _is_measured(spread):
                 return True
     return False
 
 
-def _inverts(power: Node) -> bool:
-    return holds(power.inputs[1], lambda exponent: exponent < 0)
+def _is_running_deviation(factor: Factor) -> bool:
+    is_inverse_root = factor.is_root and (factor.divides or factor.node.name != "sqrt")
+    return is_inverse_root and len(factor.node.axes) <= 1 and not _is_measured(factor.node)
 
 
-def _is_gamma_like(selection: Node) -> bool:
-    """A selection from stored values is one factor, and so is one at an unknown index."""
-    return selection.stored or any(index.varying for index in selection.inputs[1:])
+def _is_negative_power(node: Node) -> bool:
+    if node.name == "pow":
+        return holds(node.inputs[1], lambda exponent: exponent < 0)
+    return node.name == "rsqrt" or (node.name == "integer_pow" and node.params["y"] < 0)
+
+
+def _is_transparent(node: Node) -> bool:
+    """Whether to look through `node`. A selection from stored values is itself the operand."""
+    is_known = not any(index.varying for index in node.inputs[1:])
+    return node.name in KEEPING or (node.name in SELECTING and is_known and not node.stored)
 
 
 def _scaled(product: Node) -> Iterator[Node]:
     """The varying values that are multiplied into `product`."""
 
     def operands(node: Node) -> list[Node]:
-        is_product = node.name in ("mul", "div") or node.name in RESHAPING
-        return [x for x in node.inputs if x.varying] if is_product else []
+        is_product = node.name in ("mul", "div", "join") or node.name in MOVING
+        return [x for x in node.data if x.varying] if is_product else []
 
     return walk([product], operands)
 

@@ -5,7 +5,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from jax import lax
-from jax.nn import relu
+from jax.nn import relu, standardize
 
 from jaxops.passes import make_batchnorm_gamma_positive
 from tests.passes.support import (
@@ -44,6 +44,7 @@ SPELLINGS = {
     "mean scaled apart": lambda x, g, b, m, v: x * (g / v) - m * (g / v) + b,
     "zeros for beta": lambda x, g, **_: x * g + jnp.zeros(4),
     "broadcast": lambda x, g, b, **_: x * jnp.broadcast_to(g, x.shape) + b[None, None],
+    "tiled": lambda x, g, b, **_: x * jnp.tile(g, (2, 3, 1)) + b,
     "reshaped between": lambda x, g, b, **_: (x * g).reshape(6, 4) + b,
     "transposed between": lambda x, g, b, **_: (x * g).transpose(2, 0, 1) + b[:, None, None],
     "cast": lambda x, g, b, **_: (x.astype("bfloat16") * g.astype("bfloat16")).astype(x.dtype) + b,
@@ -52,7 +53,7 @@ SPELLINGS = {
     "after a gate": lambda x, g, b, **_: x * jax.nn.sigmoid(x.mean(1, keepdims=True)) * g + b,
     "after a swish": lambda x, g, b, **_: x / (1 + jnp.exp(-x)) * g + b,
     "after a pool": lambda x, g, b, **_: x.mean(1) * g + b,
-    "after a layer norm": lambda x, g, b, m, v: (jax.nn.standardize(x) * v + v) * g + b,
+    "after a layer norm": lambda x, g, b, m, v: (standardize(x) * v + v) * g + b,
 }
 
 
@@ -74,7 +75,7 @@ def test_any_channel_axis(axis):
 def test_one_sample(shape):
     assert_changed(layer, normal(*shape))
     assert_left(lambda p, x: x * p["g"] + x, normal(*shape), reason="residual")
-    assert_left(lambda p, x: folded(p, jax.nn.standardize(x)), normal(*shape), reason="layer norm")
+    assert_left(lambda p, x: folded(p, standardize(x)), normal(*shape), reason="layer norm")
 
 
 def test_one_channel_is_not_a_scalar():
@@ -101,7 +102,7 @@ def variance(x, axes=-1):
 
 
 def grouped(x):
-    return jax.nn.standardize(x.reshape(2, 3, 2, 2), (1, 3)).reshape(x.shape)
+    return standardize(x.reshape(2, 3, 2, 2), (1, 3)).reshape(x.shape)
 
 
 NORMALIZERS = {
@@ -109,7 +110,7 @@ NORMALIZERS = {
     "layer, gamma with the root": lambda x, g: (x - mean(x)) * (lax.rsqrt(variance(x)) * g),
     "layer, gamma first": lambda x, g: g * (x - mean(x)) / (x.std(-1, keepdims=True) + 1e-6),
     "layer, distributed": lambda x, g: (x / variance(x) ** 0.5 - mean(x) / variance(x) ** 0.5) * g,
-    "layer, in a jit": lambda x, g: jax.jit(jax.nn.standardize)(x).astype("float16") * g,
+    "layer, in a jit": lambda x, g: jax.jit(standardize)(x).astype("float16") * g,
     "rms": lambda x, g: x * lax.rsqrt(mean(x**2) + 1e-6) * g,
     "rms, power": lambda x, g: x * mean(x * x) ** -0.5 * g,
     "rms, one over": lambda x, g: x * (1 / jnp.sqrt(mean(x * x))) * g,
@@ -117,7 +118,10 @@ NORMALIZERS = {
     "rms, einsum": lambda x, g: x / jnp.sqrt(jnp.einsum("abc,abc->ab", x, x))[..., None] * g,
     "l2": lambda x, g: x / jnp.maximum(jnp.linalg.norm(x, axis=-1, keepdims=True), 1e-6) * g,
     "group": lambda x, g: grouped(x) * g,
-    "instance": lambda x, g: jax.nn.standardize(x, 1) * g,
+    "group, concatenated": lambda x, g: jnp.dstack([*map(standardize, jnp.dsplit(x, 2))]) * g,
+    "layer, mapped": lambda x, g: lax.map(standardize, x) * g,
+    "layer, first token": lambda x, g: standardize(x)[:, 0] * g,
+    "instance": lambda x, g: standardize(x, 1) * g,
     "training": lambda x, g: (x - x.mean((0, 1))) * (g * lax.rsqrt(x.var((0, 1)) + 1e-5)),
     "training, over root": lambda x, g: (x - x.mean((0, 1))) * (g / jnp.sqrt(x.var((0, 1)))),
     "mean only": lambda x, g: (x - mean(x)) * g,
@@ -136,6 +140,7 @@ LOOK_ALIKES = {
     "second consumer": (lambda x, g, b, **_: ((y := x * g) + b, y.sum()), "other consumers"),
     "returned product": (lambda x, g, b, **_: ((y := x * g) + b, y), "other consumers"),
     "no add": (lambda x, g, **_: x * g, "no add"),
+    "gamma times beta": (lambda x, g, b, **_: x * g + b * g, "no add"),
     "scalar beta": (lambda x, g, **_: x * g + 1, "no add"),
     "beta on another axis": (lambda x, g, b, **_: x * g + b[:3, None], "no add"),
     "position embedding": (lambda x, g, **_: x * g + jnp.ones((3, 4)).cumsum(0), "no add"),
@@ -149,7 +154,7 @@ LOOK_ALIKES = {
     "divisor": (lambda x, g, b, m, v: x * (v / m) + b, "divisor"),
     "absolute gamma": (lambda x, g, b, **_: x * jnp.abs(g) + b, None),
     "scalar gamma": (lambda x, g, b, **_: x * g[1] + b, None),
-    "elementwise gamma": (lambda x, g, **_: x * jnp.tile(g, (3, 1)) + jnp.ones((3, 4)), None),
+    "elementwise gamma": (lambda x, g, **_: x * jnp.stack([g, -g, g]) + jnp.ones((3, 4)), None),
     "gamma from the input": (lambda x, b, **_: x * x[0, 0] + b, None),
     "weights only": (lambda x, g, b, m, **_: x @ (m * g + b), None),
     "dead": (lambda x, g, b, **_: (relu(x * g + b), x + 1)[1], None),
@@ -221,7 +226,7 @@ SHARERS = {
     "penalty": lambda p, x: p["g"].sum(),
     "returned": lambda p, x: p["g"],
     "a negative element": lambda p, x: p["g"][3],
-    "layer norm": lambda p, x: layer(p, jax.nn.standardize(x)),
+    "layer norm": lambda p, x: layer(p, standardize(x)),
     "batch norm without a ReLU": folded,
     "as beta": lambda p, x: relu(x * p["v"] + p["g"]),
     "as its own beta": lambda p, x: relu(x * p["g"] + p["g"]),

@@ -48,7 +48,8 @@ def test_the_result_lists_and_prints_each_site():
 def test_the_arguments_stay_and_a_second_run_changes_nothing(closed):
     params = jax.tree.map(np.copy, PARAMS)
     fn, given = ((lambda _, x: layer(params, x)), None) if closed else (layer, params)
-    first = make_batchnorm_gamma_positive(fn, given, X)
+    with jax.check_tracer_leaks():
+        first = make_batchnorm_gamma_positive(fn, given, X)
     second = make_batchnorm_gamma_positive(first.fn, first.params, X)
     assert_same(params, PARAMS)
     assert (first.changed, second.changed, second.skipped) == (True, False, ())
