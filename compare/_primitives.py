@@ -4,7 +4,6 @@ import math
 from typing import Any
 
 from jaxops.program import PRODUCTS, Op, bodies, is_inexact
-from jaxops.program._retype import _is_sampler
 
 
 def _names(text: str) -> frozenset[str]:
@@ -44,7 +43,7 @@ def is_opaque(op: Op) -> bool:
 def steps_into(op: Op) -> bool:
     """Whether to look at the ops inside this one, and not at it."""
     if op.name == "jit":
-        return not _is_sampler(op)
+        return not op.draws_random_numbers
     return op.name != "shard_map" and bool(bodies(op))
 
 
