@@ -9,6 +9,7 @@
 1.0
 """
 
+from jaxops.program._compat import scan_layout
 from jaxops.program._control_flow import bodies
 from jaxops.program._interpreter import Proceed, Rule, evaluate, run_op
 from jaxops.program._op import Op
@@ -16,7 +17,7 @@ from jaxops.program._products import PRODUCTS, EmulateProducts
 from jaxops.program._program import Program, trace
 from jaxops.program._retype import Retype
 from jaxops.program._skeleton import Skeleton, is_inexact
-from jaxops.program._source import caller_line
+from jaxops.program._source import caller_line, is_users
 
 __all__ = [
     "PRODUCTS",
@@ -31,6 +32,8 @@ __all__ = [
     "caller_line",
     "evaluate",
     "is_inexact",
+    "is_users",
     "run_op",
+    "scan_layout",
     "trace",
 ]

@@ -44,11 +44,15 @@ def definition(jaxpr: core.ClosedJaxpr) -> tuple[str, str]:
     return name, place
 
 
-def frames(traceback: Any) -> Iterator[tuple[str, int, bool]]:
-    """File and line of each frame, innermost first, and whether a trace began at that frame."""
-    for code, instruction in zip(*traceback.raw_frames(), strict=True):
-        line = traceback.code_addr2line(code, instruction)
-        yield code.co_filename, line, code.co_name.startswith("trace_to_jaxpr")
+def frames(traceback: Any) -> Iterator[tuple[str, int, str]]:
+    """File, line and function of each frame, innermost first, up to where the trace began.
+
+    JAX caches traces, so the frames beyond may belong to an earlier caller.
+    """
+    for code, instruction in zip(*traceback.raw_frames(), strict=True) if traceback else ():
+        if code.co_name.startswith("trace_to_jaxpr"):
+            return
+        yield code.co_filename, traceback.code_addr2line(code, instruction), code.co_name
 
 
 @cache

@@ -75,13 +75,20 @@ class Op:
     @property
     def source(self) -> str:
         """`path:line` in the user's code, never inside JAX or another library."""
-        return _source.user_line(self.traceback) or self.site.source
+        frame = _source.user_frame(self.traceback)
+        return frame.source if frame else self.site.source
+
+    @property
+    def written_in(self) -> str | None:
+        """The name of the user's function that asked JAX for this op, or None if a library did."""
+        frame = _source.user_frame(self.eqn.source_info.traceback)
+        return frame.function if frame and frame.direct else None
 
     @property
     def traceback(self) -> Any:
         """The op's own, or for an op inside a library function that of the user's call."""
         own = self.eqn.source_info.traceback
-        return own if _source.user_line(own) or not self.parent else self.parent.traceback
+        return own if _source.user_frame(own) or not self.parent else self.parent.traceback
 
     @property
     def scope(self) -> str:
@@ -92,9 +99,22 @@ class Op:
     @property
     def function(self) -> str | None:
         """The name of the function that this op calls, for a jit or a custom rule."""
-        if "call_jaxpr" in self.params:
-            return _compat.definition(_compat.closed(self.params["call_jaxpr"]))[0]
-        return self.params["name"] if self.name == "jit" else None
+        return self._callee[0]
+
+    @property
+    def definition(self) -> str | None:
+        """The `path:line` at which that function is defined, which may be in a library."""
+        return self._callee[1]
+
+    @property
+    def draws_random_numbers(self) -> bool:
+        """Whether this is a call of one of `jax.random`'s samplers."""
+        return self.name == "jit" and "/jax/_src/random" in str(self.definition).replace("\\", "/")
+
+    @property
+    def _callee(self) -> tuple[str | None, str | None]:
+        jaxpr = self.params.get("jaxpr" if self.name == "jit" else "call_jaxpr")
+        return _compat.definition(_compat.closed(jaxpr)) if jaxpr else (None, None)
 
     def inside(self, body: int = 0, iteration: Any = None) -> Site:
         """The site of one of this op's bodies."""

@@ -7,11 +7,19 @@ from typing import Any
 import jax
 from jax.extend import core
 
+from jaxops.program._concrete import along_values
 from jaxops.program._control_flow import bodies
 from jaxops.program._interpreter import Replay, Rule
 from jaxops.program._op import Op, Site
 from jaxops.program._skeleton import Skeleton
 from jaxops.program._source import caller_line
+
+_NEEDS_VALUES = (
+    jax.errors.ConcretizationTypeError,
+    jax.errors.NonConcreteBooleanIndexError,
+    jax.errors.TracerArrayConversionError,
+    jax.errors.TracerIntegerConversionError,
+)
 
 
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
@@ -22,6 +30,9 @@ class Program:
     arguments: Skeleton
     results: Skeleton
     site: Site
+    follows_values: bool = False
+    """The function branches in Python, and this is the path that the traced arguments took. On
+    inputs that would take another, float outputs are NaN."""
 
     def __call__(self, *args: Any, rules: Sequence[Rule] = ()) -> Any:
         """Replay on arguments like those that were traced. Works under jit, grad and vmap."""
@@ -82,8 +93,14 @@ def trace(f: Callable[..., Any], *args: Any) -> Program:
         results.append(skeleton)
         return outputs
 
-    jaxpr = jax.make_jaxpr(flat)(*inputs)
-    return Program(jaxpr, arguments, results[-1], Site(caller_line(), jax.enable_x64.value))
+    site = Site(caller_line(), jax.enable_x64.value)
+    try:
+        return Program(jax.make_jaxpr(flat)(*inputs), arguments, results[-1], site)
+    except _NEEDS_VALUES:
+        if any(isinstance(x, jax.ShapeDtypeStruct | jax.core.Tracer) for x in inputs):
+            raise
+    jaxpr = jax.make_jaxpr(along_values(flat, inputs))(*inputs)
+    return Program(jaxpr, arguments, results[-1], site, follows_values=True)
 
 
 def _walk(jaxpr: core.ClosedJaxpr, site: Site) -> Iterator[Op]:

@@ -18,7 +18,7 @@ from jaxops.program._skeleton import is_inexact
 
 # Their results are defined by the width: random floats are made from bits with a bitcast.
 _BIT_LEVEL = {"bitcast_convert_type", "nextafter", "rng_uniform"}
-_COMPARISONS = {"eq", "ne", "lt", "le", "gt", "ge"}
+_ORDERINGS = {"eq", "ne", "lt", "le", "gt", "ge", "top_k"}
 
 
 class Retype(Rule):
@@ -41,9 +41,9 @@ class Retype(Rule):
     def apply(self, op: Op, inputs: Sequence[Any], proceed: Proceed) -> list[Any]:
         floats = [aval for aval in (*op.in_types, *op.out_types) if is_inexact(aval)]
         narrows = any(jnp.finfo(aval.dtype).bits > self.dtype.itemsize * 8 for aval in floats)
-        if narrows and _draws_random_numbers(op, inputs):
+        if narrows and op.draws_random_numbers:  # a dropout mask would change
             return op.bind(_as_traced(op, inputs))
-        if bodies(op) or not floats:
+        if bodies(op) or not floats or _orders_untouched_values(op, inputs):
             return proceed(op, inputs)
         if op.name == "reduce_precision" and not narrows:
             return [self.adopt(inputs[0])]  # a cast down and up again, and casts are erased
@@ -109,15 +109,10 @@ def _as_traced(op: Op, inputs: Sequence[Any]) -> list[Any]:
     return [_cast(value, aval.dtype if is_inexact(aval) else None) for value, aval in pairs]
 
 
-def _draws_random_numbers(op: Op, inputs: Sequence[Any]) -> bool:
-    """Whether narrowing `op` would change a sample, such as a dropout mask, beyond rounding."""
-    if op.name == "jit":
-        return "/jax/_src/random" in _compat.definition(bodies(op)[0])[1].replace("\\", "/")
-    # Only samples and constants are still at their own width, as in `uniform(key) < rate`.
-    return op.name in _COMPARISONS and all(
-        jax.typeof(value).dtype == aval.dtype
-        for value, aval in zip(inputs, op.in_types, strict=True)
-    )
+def _orders_untouched_values(op: Op, inputs: Sequence[Any]) -> bool:
+    """Only samples, bitcasts and constants keep their own width, as in `uniform(key) < rate`."""
+    pairs = zip(inputs, op.in_types, strict=True)
+    return op.name in _ORDERINGS and all(jax.typeof(v).dtype == aval.dtype for v, aval in pairs)
 
 
 def _implementation(op: Op) -> core.ClosedJaxpr | None:

@@ -6,16 +6,17 @@ import sysconfig
 import traceback as tracebacks
 from functools import cache, lru_cache
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 
 from jaxops.program import _compat
 
 _INSTALLED = {"site-packages", "dist-packages"}
+_JAX = f"{Path(jax.__file__).parent}{os.sep}"
 _LIBRARIES = (
     sysconfig.get_path("stdlib") + os.sep,
-    f"{Path(jax.__file__).parent}{os.sep}",
+    _JAX,
     *(f"{Path(__file__).parents[2] / name}{os.sep}" for name in ("jaxops", "gradcheck", "compare")),
     "<frozen",
 )
@@ -23,22 +24,25 @@ _LIBRARIES = (
 
 @cache
 def is_users(path: str) -> bool:
+    """Whether a file is the user's own, and not part of Python or an installed library."""
     return not (path.startswith(_LIBRARIES) or _INSTALLED.intersection(Path(path).parts))
 
 
-@lru_cache(maxsize=1 << 14)
-def user_line(traceback: Any) -> str | None:
-    """The innermost `path:line` of the user's, within the trace that made the op.
+class Frame(NamedTuple):
+    source: str
+    function: str
+    direct: bool
+    """Whether the user called JAX here, and not a library that called JAX."""
 
-    JAX caches traces, so frames beyond the start of one may belong to an earlier caller.
-    """
-    if traceback is None:
-        return None
-    for path, line, began_trace in _compat.frames(traceback):
-        if began_trace:
-            return None
+
+@lru_cache(maxsize=1 << 14)
+def user_frame(traceback: Any) -> Frame | None:
+    """The user's innermost frame, within the trace that made an op."""
+    direct = True
+    for path, line, function in _compat.frames(traceback):
         if is_users(path):
-            return f"{path}:{line}"
+            return Frame(f"{path}:{line}", function, direct)
+        direct = direct and path.startswith(_JAX)
     return None
 
 
