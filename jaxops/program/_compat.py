@@ -44,6 +44,10 @@ def definition(jaxpr: core.ClosedJaxpr) -> tuple[str, str]:
     return name, place
 
 
+def argument_names(jaxpr: core.ClosedJaxpr) -> list[str]:
+    return list(jaxpr.jaxpr.debug_info.arg_names or ())
+
+
 def frames(traceback: Any) -> Iterator[tuple[str, int, str]]:
     """File, line and function of each frame, innermost first, up to where the trace began.
 

@@ -107,6 +107,15 @@ class Op:
         return self._callee[1]
 
     @property
+    def argument_names(self) -> list[str]:
+        """A name for each input: the called function's own, or else its position."""
+        jaxpr = self.params.get("call_jaxpr")
+        names = _compat.argument_names(_compat.closed(jaxpr)) if jaxpr else []
+        count, consts = len(self.eqn.invars), self.params.get("num_consts", 0)
+        names = ([""] * count + names)[-count:] if count else []
+        return [name or str(index - consts) for index, name in enumerate(names)]
+
+    @property
     def draws_random_numbers(self) -> bool:
         """Whether this is a call of one of `jax.random`'s samplers."""
         return self.name == "jit" and "/jax/_src/random" in str(self.definition).replace("\\", "/")

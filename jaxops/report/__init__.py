@@ -1,8 +1,10 @@
 """Findings and reports, and their views as text, HTML and JSON."""
 
+from jaxops.report._figure import figure
 from jaxops.report._progress import progress
 from jaxops.report._report import Finding, Report, Status
-from jaxops.report._view import Passage, Table, View, Viewable, counted
+from jaxops.report._view import Passage, Table, View, Viewable
+from jaxops.report._words import counted, did_you_mean, listed, shortened
 
 __all__ = [
     "Finding",
@@ -13,5 +15,9 @@ __all__ = [
     "View",
     "Viewable",
     "counted",
+    "did_you_mean",
+    "listed",
+    "figure",
     "progress",
+    "shortened",
 ]

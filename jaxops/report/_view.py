@@ -4,10 +4,11 @@ import abc
 import dataclasses
 import html
 import linecache
-import os
 import textwrap
 from collections.abc import Sequence
 from typing import Any, NamedTuple
+
+from jaxops.report._words import counted, shortened
 
 _WIDTH = 96
 _PASSAGES_SHOWN = 3
@@ -25,11 +26,6 @@ _STYLE = """
 .jaxops td,.jaxops th{border-bottom:1px solid #8884;padding:.2em .7em;text-align:left}
 .jaxops .aside{opacity:.75;font-size:13px}
 """
-
-
-def counted(count: int, noun: str, plural: str | None = None) -> str:
-    """`1 leaf`, `2,000 leaves`."""
-    return f"{count:,} {noun if count == 1 else plural or noun + 's'}"
 
 
 class Passage(NamedTuple):
@@ -72,7 +68,7 @@ class View:
         blocks = [_printable(f"{self.tag.upper()}: {self.headline}")]
         for title, source, text in self.passages[:_PASSAGES_SHOWN]:
             quote = [f"  > {_quoted(source)}"] if _quoted(source) else []
-            heading = _printable(f"{title} at {_shortened(source)}")
+            heading = _printable(f"{title} at {shortened(source)}")
             blocks.append("\n".join([heading, *quote, _wrapped(text, "  ")]))
         blocks += self._omitted
         blocks += ["\n".join([t.render("simple"), *t.omitted]) for t in self.tables if t.rows]
@@ -91,7 +87,7 @@ class View:
         parts = [f"<p>{tag} {escape(self.headline)}</p>"]
         for title, source, text in self.passages[:_PASSAGES_SHOWN]:
             quote = f"<pre>{escape(_quoted(source))}</pre>" if _quoted(source) else ""
-            heading = f"<p><b>{escape(title)}</b> at {escape(_shortened(source))}</p>"
+            heading = f"<p><b>{escape(title)}</b> at {escape(shortened(source))}</p>"
             parts.append(f"<section>{heading}{quote}<p>{escape(text)}</p></section>")
         parts += asides(self._omitted)
         for table in self.tables:
@@ -146,10 +142,6 @@ def _wrapped(text: str, indent: str) -> str:
         break_long_words=False,
         break_on_hyphens=False,
     )
-
-
-def _shortened(source: str) -> str:
-    return source.removeprefix(os.getcwd() + os.sep)
 
 
 def _quoted(source: str) -> str:

@@ -1,0 +1,45 @@
+"""See the values that some ops receive."""
+
+import contextlib
+from collections.abc import Sequence
+from typing import Any
+
+from gradcheck._attribution import scan_position
+from jaxops.program import Op, Proceed, Program, Rule
+
+Calls = list[list[Any]]
+
+
+def capture(
+    traced: Program,
+    inputs: Sequence[Any],
+    ops: Sequence[Op],
+    rules: Sequence[Rule] = (),
+    iteration: tuple[int, ...] = (),
+    limit: int = 1,
+) -> list[Calls]:
+    """For each op, the inputs of its first `limit` calls at `iteration` of the enclosing scans."""
+    rule = _Capture({op.path: [] for op in ops}, iteration, limit)
+    with contextlib.suppress(_Complete):
+        traced.run(inputs, [rule, *rules])
+    return [rule.calls[op.path] for op in ops]
+
+
+class _Complete(Exception):
+    pass
+
+
+class _Capture(Rule):
+    stepwise = True
+
+    def __init__(self, calls: dict[Any, Calls], iteration: tuple[int, ...], limit: int) -> None:
+        self.calls, self.iteration, self.limit = calls, iteration, limit
+
+    def apply(self, op: Op, inputs: Sequence[Any], proceed: Proceed) -> list[Any]:
+        calls = self.calls.get(op.path)
+        wanted = calls is not None and scan_position(op)[: len(self.iteration)] == self.iteration
+        if wanted and calls is not None and len(calls) < self.limit:
+            calls.append(list(inputs))
+            if all(len(each) == self.limit for each in self.calls.values()):
+                raise _Complete
+        return proceed(op, inputs)

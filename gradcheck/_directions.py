@@ -1,0 +1,169 @@
+"""Check all elements at once along random directions, and narrow a disagreement to an element."""
+
+import dataclasses
+from collections.abc import Iterator
+
+import numpy as np
+
+from gradcheck._config import Config
+from gradcheck._judge import Judge, State, Verdicts
+from gradcheck._objective import Objective
+from gradcheck._outcome import Outcome
+from gradcheck._probes import Direction, Elements
+from jaxops.report import progress
+
+_LEAST_SCALE = 2.0**-7  # so that a leaf that merely starts near zero is moved enough to be seen
+_AGREEMENT = 1e-8  # what float64 reaches on a deep network, as a fraction of the slope
+_LEVELS = 3
+_OFF_KINK = 2.0**-10
+_CORNERS = 32
+_SEARCH_SECONDS = 2.0
+
+
+def sweep_directions(objective: Objective, config: Config) -> Outcome:
+    sweep = _Sweep(objective, config)
+    with sweep.bar:
+        for level, direction in enumerate(_directions(objective)):
+            sweep.follow(direction, decisive=level == 0)
+            if sweep.outcome.count(State.WRONG) or sweep.outcome.doubt:
+                break
+    return sweep.outcome
+
+
+def _directions(objective: Objective) -> Iterator[Direction]:
+    """One that treats all elements alike, then some in which large slopes drown no small ones."""
+    yield objective.direction(0, _LEAST_SCALE)
+    if (gradient := objective.gradient) is None:
+        yield objective.direction(1, _LEAST_SCALE)
+        return
+    pairs = zip(objective.variables, gradient, strict=True)
+    effects = np.concatenate([v.sample(leaf) * max(v.typical, _LEAST_SCALE) for v, leaf in pairs])
+    effects = effects[effects > 1e-12 * effects.max()]  # the rest is rounding
+    for level in range(1, _LEVELS):
+        if not len(effects):
+            return
+        cap = float(np.median(effects))
+        yield objective.direction(level, _LEAST_SCALE).damped(gradient, cap)
+        effects = effects[effects < 1e-3 * cap]
+
+
+class _Sweep:
+    def __init__(self, objective: Objective, config: Config) -> None:
+        self.config, self.outcome = config, Outcome("directions")
+        self.elements = Judge.of_elements(objective, config)
+        self.original = self.objective = objective
+        self.bar = progress("gradcheck", None, " evaluations", config.progress)
+
+    def follow(self, direction: Direction, decisive: bool) -> None:
+        """Compare along a direction. Only a `decisive` one has to reach a verdict."""
+        judge = self._judge(direction)
+        verdict = judge.examine(direction)
+        if verdict.kinked[0] and self.objective is self.original:
+            # The slope along a line through many kinks says little, so check the point's corners
+            # one by one, and everything else from a point beside it.
+            self._check_corners()
+            beside = self.original.direction(_LEVELS).moved(0, self.original.point, _OFF_KINK)
+            self.objective = self.original.variant(point=beside)
+            return self.follow(direction, decisive)
+        self.outcome.directions.append(verdict)
+        blind = float(verdict.error[0]) + judge.slack
+        if verdict.state[0] == State.WRONG:
+            blind = max(blind, self._search(judge, direction, verdict, decisive))
+        elif decisive and verdict.state[0] != State.AGREES:
+            self.outcome.doubt = "differences along a random direction do not converge at any step"
+        for leaf, variable in enumerate(self.objective.variables if decisive else ()):
+            self.outcome.resolution[leaf] = 2 * blind / max(variable.typical, _LEAST_SCALE)
+        return None
+
+    def _judge(self, direction: Direction) -> Judge:
+        def measure(*args: object) -> np.ndarray:
+            changes = self.objective.changes(*args)  # type: ignore[arg-type]
+            self.bar.update(changes[0].size)
+            return changes
+
+        # A sum of many terms hides one that is wrong, so only rounding is tolerated.
+        size = self.objective.spread(direction)
+        slack = (_AGREEMENT + 2 * self.objective.roundoff_apart) * size
+        strict = self.config.replace(max_rel_error=0, min_abs_error=None, eps=None)
+        return Judge(self.objective, strict, measure, size * float(direction.scale[0]), slack)
+
+    def _search(self, judge: Judge, along: Direction, verdict: Verdicts, decisive: bool) -> float:
+        """Find the elements behind a disagreement. Returns how much of it is left unexplained."""
+        residual, step = float(verdict.analytic[0] - verdict.numeric[0]), float(verdict.step[0])
+        noise = float(verdict.error[0]) + judge.slack
+        rounding = 2 * self.config.max_rel_error + 16 * self.objective.roundoff_apart
+        tolerable = 3 * (rounding * self.objective.spread(along) + self.elements.slack * along.norm)
+        rounds = int(np.clip(_SEARCH_SECONDS / (100 * self.objective.cost.seconds), 1, 8))
+        for attempt in range(max(rounds, 3)):
+            leaf, index, share = _bisect(judge, along, step, residual)
+            self._check(leaf, np.array([index]))
+            along.parts[leaf][index], residual = 0, residual - share
+            if self.outcome.count(State.WRONG):
+                last = attempt + 1 >= rounds or self.config.exit_on_first_failure
+                if last or abs(residual) <= noise + 1e-3 * abs(share):
+                    return noise
+            elif abs(residual) <= tolerable:
+                return abs(residual)
+        if not self.outcome.count(State.WRONG) and (decisive or abs(residual) > 100 * noise):
+            self.outcome.doubt = "a random direction disagrees, but no element tried along it does"
+        return abs(residual)
+
+    def _check_corners(self) -> None:
+        """Check the elements whose derivative is least like those just to either side."""
+        objective = self.original
+        if objective.gradient is None:
+            self.outcome.doubt = (
+                "the point is on a kink, which forward mode can check only by element"
+            )
+            return
+        direction, step = objective.direction(0), 2**13 * objective.engine.roundoff
+        sides = [
+            objective.gradient_at(direction.moved(0, objective.point, s)) for s in (step, -step)
+        ]
+        candidates = []
+        for leaf, (variable, *slopes) in enumerate(
+            zip(objective.variables, objective.gradient, *sides, strict=True)
+        ):
+            at, up, down = map(variable.pick, slopes)
+            noise = 1e-9 * self.elements.typical / variable.typical + 1e-6 * np.abs(at)
+            excess = np.nan_to_num(np.abs(2 * at - up - down) / (np.abs(up - down) + noise))
+            rows = np.argsort(-excess)[:_CORNERS]
+            candidates += [
+                (-excess[r], leaf, variable.indices[r]) for r in rows if excess[r] > 1.01
+            ]
+        for _, leaf, index in sorted(candidates)[:_CORNERS]:
+            if not self.outcome.count(State.WRONG):
+                self._check(leaf, np.array([index]))
+
+    def _check(self, leaf: int, indices: np.ndarray) -> None:
+        elements = Elements(leaf, self.original.variables[leaf], indices)
+        self.outcome.compared.append((elements, self.elements.examine(elements)))
+
+
+def _bisect(judge: Judge, along: Direction, step: float, residual: float) -> tuple[int, int, float]:
+    """Halve the direction's support until one element is left, and give its share of `residual`.
+
+    Residuals add up, so measuring one half gives the other.
+    """
+
+    def first_half_is_worse(parts: dict[int, np.ndarray]) -> bool:
+        nonlocal residual
+        half = dataclasses.replace(along, parts=parts)
+        up, down = judge.measure(half, np.array([[step, -step]]))[0, 0]
+        first = float(judge.objective.slopes(half)[0] - (up - down) / (2 * step))
+        worse = not abs(first) < abs(residual - first)
+        residual = first if worse else residual - first
+        return worse
+
+    leaves = [leaf for leaf, part in along.parts.items() if part.any()] or list(along.parts)
+    while len(leaves) > 1:
+        first, second = leaves[: len(leaves) // 2], leaves[len(leaves) // 2 :]
+        leaves = first if first_half_is_worse({i: along.parts[i] for i in first}) else second
+    [leaf] = leaves
+    part, indices = along.parts[leaf], judge.objective.variables[leaf].indices
+    while len(indices) > 1:
+        head, tail = np.array_split(indices, 2)
+        span, half = slice(head[0], head[-1] + 1), np.zeros(part.shape, part.dtype)
+        half[span] = part[span]
+        indices = head if first_half_is_worse({leaf: half}) else tail
+    return leaf, int(indices[0]), residual

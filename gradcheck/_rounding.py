@@ -1,0 +1,105 @@
+"""Rounding that a float64 replay cannot undo: traced constants, and ops of a fixed type."""
+
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.extend import core
+
+from jaxops.program import Op, Proceed, Program, Rule, bodies, is_inexact
+
+CUSTOM_RULES = ("custom_jvp_call", "custom_vjp_call")
+PATTERNS = (1009.7, 2003.3, 3011.9, 4007.1, 5021.3, 6029.9, 7039.7, 8053.1)
+
+_EXACT_BITS = 3  # 0.5, 0.75 and 1.25 are what the user wrote; 1.125 may be 2 / sqrt(pi)
+
+
+def unit_roundoff(dtypes: Iterable[Any]) -> float:
+    """The largest relative error of rounding to any of these types."""
+    return max((float(jnp.finfo(dtype).eps) / 2 for dtype in dtypes), default=0.0)
+
+
+def float_types(ops: Iterable[Op]) -> list[Any]:
+    return [t.dtype for op in ops for t in (*op.in_types, *op.out_types) if is_inexact(t)]
+
+
+def passes_floats(op: Op) -> bool:
+    return any(map(is_inexact, op.in_types)) and any(map(is_inexact, op.out_types))
+
+
+def constant_roundoff(function: Program, derivative: Program) -> float:
+    """How far the rounding of constants can set a right derivative apart from its function.
+
+    A constant that both share does no harm, unless a custom rule derived one from the other.
+    """
+    shared = _constants(function)
+    in_rules = _constants(function, CUSTOM_RULES)
+    apart = in_rules | {k: t for k, t in _constants(derivative).items() if k not in shared}
+    return unit_roundoff(apart.values())
+
+
+def _constants(traced: Program, inside: Sequence[str] = ()) -> dict[Any, Any]:
+    """The type of each constant that may have been rounded, by its value or identity."""
+    found = [] if inside else list(traced.jaxpr.consts)
+    for op in traced.ops():
+        if not inside or any(outer.name in inside for outer in (op, *op.ancestors)):
+            found += [const for body in bodies(op) for const in body.consts]
+            literals = [atom for atom in op.eqn.invars if isinstance(atom, core.Literal)]
+            found += [np.asarray(a.val, a.aval.dtype) for a in literals if is_inexact(a.aval)]
+    floats = [np.asarray(value) for value in found if is_inexact(value)]
+    return {
+        (value.shape, np.abs(value.flat[:64]).tobytes()): value.dtype
+        for value in floats
+        if _rounded(value).any()
+    }
+
+
+def _rounded(value: np.ndarray) -> np.ndarray:
+    size = np.abs(value).astype(np.promote_types(np.abs(value.flat[:1]).dtype, np.float32))
+    with np.errstate(invalid="ignore"):
+        digits = np.frexp(size)[0] * 2**_EXACT_BITS
+    return (size != np.round(size)) & (digits != np.round(digits)) & np.isfinite(size)
+
+
+class Wobble(Rule):
+    """Moves what was rounded by up to its rounding error, to see how much the result cares.
+
+    Goes before `Retype`. Equal constants move alike in every program.
+    """
+
+    def __init__(self, pattern: Any, kept: Iterable[tuple[int, ...]], constants: Any = None):
+        """`kept` are the paths of the ops of a fixed type. `constants` scales how far those move."""
+        self.pattern, self.kept, self.constants = pattern, set(kept), constants
+
+    def apply(self, op: Op, inputs: Sequence[Any], proceed: Proceed) -> list[Any]:
+        if self.constants is not None:
+            inputs = list(map(self._constant, inputs, op.in_types))
+        if op.path not in self.kept or not passes_floats(op):
+            return proceed(op, inputs)
+        outputs = proceed(op, list(map(self._dithered, inputs, op.in_types)))
+        return list(map(self._dithered, outputs, op.out_types))
+
+    def _constant(self, value: Any, aval: Any) -> Any:
+        if isinstance(value, jax.core.Tracer) or not is_inexact(aval):
+            return value
+        exact = np.asarray(value, aval.dtype)
+        rounded = _rounded(exact)
+        if not rounded.any():
+            return value
+        mantissa = np.frexp(np.where(rounded, np.abs(exact), 0).astype(self.pattern.dtype))[0]
+        return self._moved(exact, self.constants * unit_roundoff([aval.dtype]), mantissa)
+
+    def _dithered(self, value: Any, aval: Any) -> Any:
+        if not is_inexact(aval):
+            return value
+        places = jnp.arange(1, aval.size + 1, dtype=self.pattern.dtype).reshape(aval.shape)
+        return self._moved(value, 2 * unit_roundoff([aval.dtype]), jnp.sqrt(places))
+
+    def _moved(self, value: Any, amount: Any, phase: Any) -> jax.Array:
+        factor = 1 + amount * jnp.sign(jnp.sin(self.pattern * phase))
+        wide = (
+            np.result_type(factor.dtype, np.complex64) if jnp.iscomplexobj(value) else factor.dtype
+        )
+        return jnp.asarray(value, wide) * factor

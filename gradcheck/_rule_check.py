@@ -1,0 +1,111 @@
+"""Check one call of a custom rule on its own, and say how it is wrong."""
+
+import dataclasses
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import numpy as np
+
+from gradcheck._config import Config
+from gradcheck._engine import Engine
+from gradcheck._judge import Judge, State, Verdicts
+from gradcheck._objective import Objective
+from gradcheck._probes import Direction, Elements
+from gradcheck._problem import Mode, Problem
+from gradcheck._sweep import sweep
+from jaxops.program import Op, is_inexact
+
+_SAMPLE = 32
+_ALIKE = 1e-3
+
+
+@dataclasses.dataclass(frozen=True)
+class RuleCheck:
+    faults: list[str]
+    """A phrase for each argument whose derivative is wrong."""
+    on_kink: bool
+
+
+def call_as_problem(op: Op, inputs: Sequence[Any], moving: Sequence[bool]) -> Problem:
+    """One call of `op`, as a function of those inputs that are `moving`."""
+    nothing, consts = np.zeros(0, int), op.params.get("num_consts", 0)
+    selections = [None if moves and i >= consts else nothing for i, moves in enumerate(moving)]
+    types = [jax.ShapeDtypeStruct(t.shape, t.dtype, weak_type=t.weak_type) for t in op.in_types]
+    values = [
+        np.asarray(value) if is_inexact(aval) else jax.numpy.asarray(value, aval.dtype)
+        for value, aval in zip(inputs, types, strict=True)
+    ]
+    return Problem.of_arrays(op.bind, op.argument_names, values, selections, types)
+
+
+def check_rule(problem: Problem, mode: Mode, engine: Engine, config: Config) -> RuleCheck:
+    if not problem.variables:
+        return RuleCheck([], on_kink=False)
+    config = Config(max_rel_error=config.max_rel_error, progress=False)
+    objective = Objective(problem, problem.trace_derivative(mode), mode, engine, config.seed)
+    objective = objective.doubled_back() if objective.is_scalar else objective
+    outcome, judge = sweep(objective, config), Judge.of_elements(objective, config)
+    worst: dict[int, Elements] = {}
+    for element, _ in outcome.each(State.WRONG):
+        worst.setdefault(element.leaf, element)
+    faults = [_describe(judge, element) for element in worst.values()]
+    return RuleCheck(faults, on_kink=outcome.count(State.ON_KINK) > 0)
+
+
+def _describe(judge: Judge, worst: Elements) -> str:
+    variable = worst.variable
+    others = np.linspace(0, variable.count - 1, min(variable.count, _SAMPLE)).astype(int)
+    indices = np.concatenate([worst.indices, np.setdiff1d(others, worst.indices)])
+    sample = dataclasses.replace(worst, indices=indices)
+    verdicts = judge.examine(sample)
+    index = list(variable.index(worst.indices[0]))
+    return (
+        f"for argument `{variable.path}` it is {_pattern(judge.objective, sample, verdicts)}: "
+        f"{f'at {index} ' if index else ''}it gives {verdicts.analytic[0]:.6g} where differences "
+        f"give {verdicts.numeric[0]:.6g}"
+    )
+
+
+def _pattern(objective: Objective, sample: Elements, verdicts: Verdicts) -> str:
+    analytic, numeric, error = verdicts.analytic, verdicts.numeric, verdicts.error
+    wrong = verdicts.state == State.WRONG
+
+    def matches(given: np.ndarray, expected: np.ndarray, rows: Any = slice(None)) -> bool:
+        allowed = error + _ALIKE * np.abs(analytic[0] - numeric[0]) + 1e-6 * np.abs(expected)
+        return bool((np.abs(given - expected) <= allowed)[rows].all())
+
+    if not analytic.any():
+        return "zero"
+    if matches(analytic, -numeric):
+        return "negated"
+    factor = analytic[0] / numeric[0]
+    if matches(analytic, factor * numeric):
+        return f"off by a constant factor of {factor:.6g}"
+    if (gradient := objective.gradient) is not None:
+        matrix = gradient[sample.leaf].reshape(sample.variable.value.shape)
+        square = matrix.ndim > 1 and matrix.shape[-1] == matrix.shape[-2]
+        if square and matches(matrix.mT.reshape(-1)[sample.indices], numeric):
+            return "transposed"
+        if (pushed := _pushed_forward(objective, sample, verdicts.step[0])) is not None:
+            if matches(analytic, pushed):
+                return "transposed (it multiplies by the Jacobian, not by its transpose)"
+    if wrong.sum() < len(wrong) / 2 or (wrong.any() and not analytic[wrong].any()):
+        for name, expected in (
+            ("zero", 0),
+            ("negated", -1),
+            (f"off by a factor of {factor:.6g}", factor),
+        ):
+            if matches(analytic, expected * numeric, wrong):
+                return f"{name} in some elements"
+    return "wrong"
+
+
+def _pushed_forward(objective: Objective, sample: Elements, step: float) -> np.ndarray | None:
+    """The Jacobian times the cotangent, where their shapes allow that slip."""
+    weights = objective.baseline.weights
+    if [weight.shape for weight in weights] != [sample.variable.value.shape]:
+        return None
+    along, step = Direction({sample.leaf: weights[0].reshape(-1)}), min(step, 1e-4)
+    [up], [down] = (objective.outputs(along.moved(0, objective.point, s)) for s in (step, -step))
+    return (up - down).reshape(-1)[sample.indices] / (2 * step)

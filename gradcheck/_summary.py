@@ -1,0 +1,166 @@
+"""Put what a sweep found into a report."""
+
+from collections.abc import Iterator, Sequence
+from itertools import islice
+
+import numpy as np
+
+from gradcheck._causes import SOLVER_TOLERANCE, find_causes
+from gradcheck._config import Config
+from gradcheck._judge import RUNGS, Judge, State, Verdicts
+from gradcheck._objective import Objective
+from gradcheck._outcome import Outcome
+from gradcheck._probes import Elements
+from gradcheck._report import Comparison, Coverage, Curves, GradientReport
+from jaxops.report import Finding, Status, counted, listed
+
+_MOST_UNDECIDED = 100
+_MOST_POINTS = 2000
+_LADDER_SECONDS = 0.2
+
+
+def summarize(
+    objective: Objective, outcome: Outcome, config: Config, subject: str
+) -> GradientReport:
+    """`subject` is what was checked, such as "the gradient"."""
+    coverage = tuple(_coverage(objective, outcome))
+    mismatches = sorted(_rows(outcome.each(State.WRONG)), key=lambda row: -row.abs_error)
+    status, summary, findings = _verdict(objective, outcome, config, subject, mismatches)
+    return GradientReport(
+        status=status,
+        summary=summary,
+        findings=tuple(findings),
+        notes=tuple(_notes(objective, outcome, config, coverage)),
+        mismatches=tuple(mismatches),
+        undecided=tuple(_rows(islice(outcome.each(State.UNDECIDED), _MOST_UNDECIDED))),
+        comparisons=tuple(_rows(outcome.each())) if config.verbose else (),
+        coverage=coverage,
+        method=outcome.method,
+        _curves=_curves(objective, outcome, config),
+    )
+
+
+def _verdict(
+    objective: Objective,
+    outcome: Outcome,
+    config: Config,
+    subject: str,
+    wrong: Sequence[Comparison],
+) -> tuple[Status, str, list[Finding]]:
+    def general(kind: str, message: str) -> Finding:
+        source = objective.problem.program.site.source
+        return Finding(kind=kind, name="function", source=source, message=message)
+
+    if wrong and (worst := outcome.worst()):
+        findings = find_causes(objective, *worst, config)
+        leaves = list(dict.fromkeys(row.path for row in wrong))
+        if findings and all(finding.kind == SOLVER_TOLERANCE for finding in findings):
+            return (
+                "inconclusive",
+                f"{subject} is only as exact as a solver in the function",
+                findings,
+            )
+        slopes = (
+            f"At `{worst[0].label(0)}` JAX gives {worst[1].analytic[0]:.6g} and differences give "
+            f"{worst[1].numeric[0]:.6g}"
+        )
+        if not findings and not worst[1].numeric[0] and not config.single_step:
+            message = f"{slopes}: rounding inside the function swallows small steps. Rescale it."
+            return "inconclusive", "the function does not change", [general("undecided", message)]
+        cause = f", because of `{findings[0].name}`" if findings else ""
+        findings = findings or [general("mismatch", f"{slopes}. No single op accounts for it.")]
+        return "failed", f"{subject} by {listed(leaves, 3)} is wrong{cause}", findings
+    if undecided := outcome.count(State.UNDECIDED) or outcome.doubt:
+        reason = (
+            outcome.doubt or f"differences do not converge at {counted(int(undecided), 'element')}"
+        )
+        remedy = (
+            "Check some elements with `method='elements', max_per_param=100`."
+            if outcome.doubt
+            else "The function is too noisy, too steep or not defined near this point; try another."
+        )
+        return (
+            "inconclusive",
+            reason,
+            [general("undecided", f"No slope could be measured well enough. {remedy}")],
+        )
+    count, leaves_count = objective.problem.count, len(objective.variables)
+    extent = f"{counted(count, 'element')} of {counted(leaves_count, 'leaf', 'leaves')}"
+    return "passed", f"{subject} matches central differences at {extent}", []
+
+
+def _rows(pairs: Iterator[tuple[Elements, Verdicts]]) -> Iterator[Comparison]:
+    for element, verdict in pairs:
+        variable, state = element.variable, State(verdict.state[0]).name.lower().replace("_", " ")
+        slopes = (float(column[0]) for column in (verdict.analytic, verdict.numeric, verdict.error))
+        analytic, numeric, error = slopes
+        yield Comparison(
+            variable.path, variable.index(element.indices[0]), analytic, numeric, error, state
+        )
+
+
+def _coverage(objective: Objective, outcome: Outcome) -> Iterator[Coverage]:
+    singly = np.zeros(len(objective.variables), int)
+    for elements, _ in outcome.compared:
+        singly[elements.leaf] += len(elements)
+    for leaf, variable in enumerate(objective.variables):
+        checked = int(singly[leaf]) if outcome.method == "elements" else variable.count
+        yield Coverage(
+            variable.path, variable.value.size, checked, outcome.resolution.get(leaf, np.inf)
+        )
+
+
+def _notes(
+    objective: Objective, outcome: Outcome, config: Config, coverage: Sequence[Coverage]
+) -> Iterator[str]:
+    checked, size = sum(leaf.checked for leaf in coverage), sum(leaf.size for leaf in coverage)
+    how = (
+        "one by one"
+        if outcome.method == "elements"
+        else f"along {counted(len(outcome.directions), 'random direction')}"
+    )
+    extent = (
+        f"all {counted(size, 'element')}"
+        if checked == size
+        else f"{checked:,} of {size:,} elements"
+    )
+    note = f"Covered {extent} {how}, in {objective.engine.dtype}."
+    resolution = max(leaf.resolution for leaf in coverage if leaf.checked)
+    if np.isfinite(resolution) and not outcome.count(State.WRONG):
+        note += (
+            f" An error over {resolution:.1g} and over {config.max_rel_error:g} relative, in any one"
+            " of them, would have shown."
+        )
+    yield note
+    if outcome.method == "directions" and outcome.count(State.WRONG):
+        yield "More elements may be wrong than were narrowed down; `method='elements'` lists more."
+    if doubtful := outcome.count(State.DOUBTFUL):
+        yield f"Another {doubtful:,} differ at the first step, and were not looked at again."
+    if kinks := outcome.count(State.ON_KINK):
+        yield f"On a kink or tie, with a valid slope: {counted(kinks, 'element')}."
+    if objective.roundoff > objective.engine.roundoff:
+        names = listed(dict.fromkeys(op.name for op in objective.kept))
+        yield f"Ran in their own type, which limits the resolution: {names}."
+
+
+def _curves(objective: Objective, outcome: Outcome, config: Config) -> Curves | None:
+    batches = [verdicts for _, verdicts in outcome.compared] + outcome.directions
+    analytic, numeric, state = (
+        np.concatenate([getattr(verdicts, name) for verdicts in batches])
+        for name in ("analytic", "numeric", "state")
+    )
+    shown = np.argsort(-state, kind="stable")
+    shown = np.concatenate(
+        [shown[: _MOST_POINTS // 2], shown[_MOST_POINTS // 2 :: len(shown) // _MOST_POINTS + 1]]
+    )
+    label, verdict = "a random direction", batches[-1]
+    steps, errors = verdict.step, verdict.gap
+    if worst := outcome.worst():
+        element, verdict = worst
+        label, steps, errors = element.label(0), verdict.step, verdict.gap
+        if verdict.state[0] == State.WRONG or 2 * RUNGS * objective.cost.seconds < _LADDER_SECONDS:
+            [steps], [up], [down], _ = Judge.of_elements(objective, config).ladder(element)
+            errors = np.abs((up - down) / (2 * steps) - verdict.analytic)
+    return Curves(
+        analytic[shown], numeric[shown], state[shown] == State.WRONG, label, steps, errors
+    )

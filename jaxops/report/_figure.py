@@ -1,0 +1,12 @@
+"""matplotlib, which is an extra."""
+
+from typing import Any
+
+
+def figure(width: float, height: float) -> Any:
+    """A new figure of this size in inches, which a notebook or `pyplot.show` displays."""
+    try:
+        from matplotlib import pyplot
+    except ImportError as error:
+        raise ImportError("`plot` needs matplotlib: install jaxops's `plot` extra.") from error
+    return pyplot.figure(figsize=(width, height), layout="constrained")
