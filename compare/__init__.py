@@ -2,5 +2,32 @@
 
 from compare._api import assert_backends, backends, prepare
 from compare._backend import Backend
+from compare._causes import Kind
+from compare._comparison import Comparison
+from compare._difference import Difference
+from compare._ops import CompareOps
+from compare._pairs import functions, trees
+from compare._recording import Recording, load
+from compare._replay import record
+from compare._report import Finding, OpError, Report
+from compare._verdict import Leaf
 
-__all__ = ["Backend", "assert_backends", "backends", "prepare"]
+__all__ = [
+    "Backend",
+    "CompareOps",
+    "Comparison",
+    "Difference",
+    "Finding",
+    "Kind",
+    "Leaf",
+    "OpError",
+    "Recording",
+    "Report",
+    "assert_backends",
+    "backends",
+    "functions",
+    "load",
+    "prepare",
+    "record",
+    "trees",
+]

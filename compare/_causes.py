@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from compare import _primitives as primitives
-from compare._difference import Difference, eps, is_float, norm, resolution, widened
+from compare._difference import Difference, eps, is_float, resolution, widened
 from compare._host import to_host
 from compare._kernels import Kernels
 from jaxops.program import PRODUCTS, Op
@@ -63,8 +63,9 @@ ADVICE = {
         "Leave a margin in the test, break ties explicitly, or decide on integers."
     ),
     Kind.ORDER: (
-        "Several updates go to one index, and JAX leaves open which of them wins. Make the indices "
-        "unique, or combine the updates with `.add`, `.max` or `.min`."
+        "JAX leaves this result open: which of several updates to one index wins, or the sign of "
+        "a decomposition's vector. Make the indices unique, combine the updates with `.add` or "
+        "`.max`, or fix the sign."
     ),
     Kind.AMPLIFIED: (
         "No op is wrong, but the function is so sensitive that rounding here reaches the output. "
@@ -94,12 +95,14 @@ def why_it_differs(
     arrays = [to_host(value) for value in inputs]
     if op.name == "scatter" and _repeats_an_index(arrays[1]):
         return Kind.ORDER
+    if op.name in primitives.DECOMPOSITIONS and abs(made.relative - 2) < 0.01:
+        return Kind.ORDER  # the sign of a vector
     overridden = any(op.name in (side.backend.overrides or ()) for side in sides)
     if op.name in ("argmax", "argmin", "sort", "top_k") and not is_float(output.dtype):
         return Kind.FLIP if _has_ties(arrays[0], other.backend.dtype) else Kind.FAULT
     if overridden:
         return Kind.FAULT
-    retyped = base.backend.dtype != other.backend.dtype
+    retyped = str(base.backend.dtype) != str(other.backend.dtype)
     floats = [array for array in arrays if is_float(array.dtype)]
     narrow = other.backend.dtype or (output.dtype if is_float(output.dtype) else np.float32)
     if retyped and not math.isfinite(made.absolute):
@@ -120,7 +123,7 @@ def why_it_differs(
         return _why_sums_differ(op, arrays, output, made, sides)
     if retyped and op.name in primitives.ADDITIONS:
         return Kind.CANCELLATION
-    if retyped and any(eps(array.dtype) < eps(narrow) for array in floats):
+    if retyped and any(_rounds(array, narrow) for array in floats):
         return Kind.LOSSY_CAST  # of an argument or a constant, to the side's type
     is_slight = made.relative < math.sqrt(eps(output.dtype))
     return Kind.AMPLIFIED if retyped or (primitives.is_opaque(op) and is_slight) else Kind.FAULT
@@ -136,10 +139,9 @@ def _why_sums_differ(
         np.abs(array).astype(array.dtype) if is_float(array.dtype) else array for array in arrays
     ]
     size = abs(to_host(base.run(op, magnitudes)[0])[made.index].item())
-    may_round_operands = any(
-        side.backend.matmul or side.platform != "cpu" or side.backend.compiler_options
-        for side in sides
-    ) or not isinstance(op.params.get("precision"), tuple | None)
+    may_round_operands = any(side.may_round_products for side in sides) or not isinstance(
+        op.params.get("precision"), tuple | None
+    )
     is_single = output.dtype in (np.float32, np.complex64)
     if op.name in PRODUCTS and is_single and may_round_operands:
         if eps(output.dtype) * size < made.absolute <= 2 * eps(jnp.bfloat16) * size:
@@ -150,9 +152,9 @@ def _why_sums_differ(
     return Kind.STALL if fits_worst_case else Kind.FAULT
 
 
-def absorbs(inputs: Sequence[Any], error: float) -> bool:
-    """Whether an addition's error, in norm, is a fair part of its smaller operand."""
-    return 64 * error > norm(np.minimum(*(np.abs(widened(to_host(x))) for x in inputs)))
+def _rounds(array: np.ndarray, dtype: Any) -> bool:
+    with np.errstate(over="ignore"):
+        return array.dtype.kind != "c" and bool((array.astype(dtype) != array).any())
 
 
 def _flushes(array: np.ndarray, dtype: Any) -> bool:

@@ -1,146 +1,169 @@
 """A function, two sides and a tolerance, ready for any number of inputs."""
 
-import dataclasses
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
-import jax
 import numpy as np
 
-from compare._diagnosis import Diagnosis, HighestPrecision, replica_finding, with_cure
-from compare._difference import Tolerance, is_float, relative_error
-from compare._host import gathered
-from compare._lockstep import Callback
+from compare._causes import Kind
+from compare._diagnosis import Callback, Diagnosis, HighestPrecision, replica_finding, with_cure
+from compare._difference import Tolerance, errors, is_float, norm, widened
+from compare._host import concrete, gathered
 from compare._noise import Noise
 from compare._report import Finding, Report, conclude
 from compare._side import Side
-from compare._verdict import Output, allow_for_noise, paired, work_of
+from compare._tolerance import allow_for_noise, work_of
+from compare._verdict import Output, paired
 from jaxops.report import counted
 
 
-@dataclasses.dataclass(eq=False, repr=False)
 class Comparison:
     """What `prepare` returns. Call it with the function's arguments to get a report."""
 
-    reference: Side
-    candidate: Side
-    tolerance: Tolerance | None
-    per_op: bool
-    before_op: Callback | None
-    aside: str
-    """Goes on the report's first line."""
-
-    def __post_init__(self) -> None:
-        self._works = work_of(self.candidate.program)
+    def __init__(
+        self,
+        sides: Callable[..., tuple[Side, Side]],
+        args: Sequence[Any],
+        tolerance: Tolerance | None = None,
+        per_op: bool = False,
+        before_op: Callback | None = None,
+        aside: str = "",
+    ) -> None:
+        """`sides(*args)` traces the function, and `aside` goes on each report's first line."""
+        self._trace, self._tolerance, self._aside = sides, tolerance, aside
+        self._per_op, self._before_op = per_op or before_op is not None, before_op
+        self._adopt(*sides(*args))
 
     def __repr__(self) -> str:
-        return f"<comparison of {self.candidate.label} with {self.reference.label}>"
+        return f"<comparison of {self._sides[1].label} with {self._sides[0].label}>"
 
     def __call__(self, *args: Any) -> Report:
-        inputs = concrete(self.candidate.program.inputs(*args))
-        outputs = self._outputs(self.reference, self.candidate, inputs)
-        agree = all(output.leaf.agrees for output in outputs)
+        if self._program.follows_values:  # other values may take another path through Python
+            self._adopt(*self._trace(*args))
+        return self.run(args)
+
+    def _adopt(self, reference: Side, candidate: Side) -> None:
+        self._sides, self._program = (reference, candidate), candidate.program
+        self._works = work_of(self._program)
+
+    def compile(self, args: Sequence[Any]) -> None:
+        """Compile both sides at once."""
+        inputs = self._program.inputs(*args)
+        with ThreadPoolExecutor() as pool:
+            jobs = [pool.submit(side.lower(inputs)) for side in self._sides]
+        for job in jobs:
+            job.result()
+
+    def run(self, args: Sequence[Any]) -> Report:
+        inputs = concrete(self._program.inputs(*args))
+        outputs = self._outputs(self._sides, inputs)
         findings: list[Finding] = []
-        fields: dict[str, Any] = {}
-        notes = remarks(outputs)
-        if not agree or self.per_op or self.before_op:
+        details: dict[str, Any] = {}
+        notes = []
+        if self._per_op or not _agree(outputs):
             local = list(map(gathered, inputs))
-            noise = Noise(
-                self.candidate.local,
-                [side.backend.dtype for side in (self.reference, self.candidate)],
-                local,
+            noise = Noise(self._sides[1].local, [side.backend.dtype for side in self._sides], local)
+            try:
+                self._allow_for(noise, outputs)
+                findings, details, notes = self._explain(outputs, inputs, noise)
+            except NotImplementedError as limit:
+                notes = [str(limit)]
+                details = (
+                    {}
+                    if _agree(outputs) or _is_beyond_doubt(outputs)
+                    else {"status": "inconclusive"}
+                )
+        reference, candidate = (side.label for side in self._sides)
+        notes += remarks(outputs)
+        if self._program.follows_values:
+            notes.append(
+                "The function branches in Python. Sides that are not eager took the path that the arguments take eagerly."
             )
-            if self.tolerance is None:
-                allow_for_noise(outputs, [noise])
-            agree = all(output.leaf.agrees for output in outputs)
-            if not agree or self.per_op or self.before_op:
-                diagnosis = Diagnosis(self.reference, self.candidate, local, self.before_op)
-                fields["ops"] = diagnosis.op_errors()
-                if agree:
-                    findings = diagnosis.harmless_findings()
-                elif finding := replica_finding(self.candidate.program, outputs):
-                    findings = [finding]
-                else:
-                    findings = self._tried(diagnosis.findings(outputs), diagnosis, inputs, noise)
-                    fields["nearer"], note = nearer_the_truth(
-                        outputs, noise, self.reference.label, self.candidate.label
-                    )
-                    notes.insert(0, note)
         leaves = [output.leaf for output in outputs]
         return conclude(
-            self.reference.label,
-            self.candidate.label,
-            leaves,
-            findings,
-            aside=self.aside,
-            notes=tuple(notes),
-            **fields,
+            reference, candidate, leaves, findings, aside=self._aside, notes=tuple(notes), **details
         )
 
-    def _outputs(self, reference: Side, candidate: Side, inputs: Sequence[Any]) -> list[Output]:
-        paths = candidate.program.results.paths
-        return paired(
-            paths, reference.run(inputs), candidate.run(inputs), self.tolerance, self._works
-        )
+    def _outputs(self, sides: Sequence[Side], inputs: Sequence[Any]) -> list[Output]:
+        first, second = (side.run(inputs) for side in sides)
+        return paired(self._program.results.paths, first, second, self._tolerance, self._works)
 
-    def _tried(
-        self, findings: list[Finding], diagnosis: Diagnosis, inputs: Sequence[Any], noise: Noise
-    ) -> list[Finding]:
-        """The findings, with the outcome of a rerun at the highest precision where it may help."""
-        lines = diagnosis.product_lines()
-        if not any(finding.source in lines for finding in findings):
-            return findings
-        first = [HighestPrecision(lines)]
-        sides = [
-            Side(s.f, s.program, s.backend, first) if s.coarseness[1] else s
-            for s in (self.reference, self.candidate)
-        ]
-        outputs = self._outputs(sides[0], sides[1], inputs)
-        if self.tolerance is None:
+    def _allow_for(self, noise: Noise, outputs: Sequence[Output]) -> None:
+        if self._tolerance is None:
             allow_for_noise(outputs, [noise])
-        cured = all(output.leaf.agrees for output in outputs)
-        return [with_cure(finding, lines, cured) for finding in findings]
+
+    def _explain(
+        self, outputs: list[Output], inputs: Sequence[Any], noise: Noise
+    ) -> tuple[list[Finding], dict[str, Any], list[str]]:
+        """The findings, other fields of the report, and notes."""
+        if _agree(outputs) and not self._per_op:
+            return [], {}, []
+        diagnosis = Diagnosis(*self._sides, noise.inputs, self._before_op)
+        details: dict[str, Any] = {"ops": diagnosis.op_errors()}
+        if _agree(outputs):
+            return diagnosis.harmless_findings(), details, []
+        if finding := replica_finding(self._program, outputs):
+            return [finding], details, []
+        findings = diagnosis.findings(outputs, inputs)
+        if any(finding.kind == Kind.PRODUCT_PRECISION for finding in findings):
+            findings = self._with_cure(findings, diagnosis.product_lines(), inputs, noise)
+        details["nearer"], note = nearer_the_truth(outputs, noise)
+        return findings, details, [note]
+
+    def _with_cure(
+        self, findings: list[Finding], lines: set[str], inputs: Sequence[Any], noise: Noise
+    ) -> list[Finding]:
+        """Rerun with the highest precision at `lines`, unless that would take another machine."""
+        sides = [
+            side.under(HighestPrecision(lines)) if side.kernels.may_round_products else side
+            for side in self._sides
+        ]
+        if None in sides:
+            return findings
+        outputs = self._outputs(sides, inputs)
+        self._allow_for(noise, outputs)
+        return [with_cure(finding, lines, _agree(outputs)) for finding in findings]
 
 
-def concrete(inputs: list[Any]) -> list[Any]:
-    if any(isinstance(value, jax.core.Tracer | jax.ShapeDtypeStruct) for value in inputs):
-        raise TypeError(
-            "A comparison needs the arguments' values, but got tracers or `ShapeDtypeStruct`s. "
-            "Call it outside `jit`, `grad` and `vmap`; `compare.prepare` takes shapes alone, and "
-            "`compare.CompareOps` works inside `jit`."
-        )
-    return inputs
+def _agree(outputs: Sequence[Output]) -> bool:
+    return all(output.leaf.agrees for output in outputs)
+
+
+def _is_beyond_doubt(outputs: Sequence[Output]) -> bool:
+    """Whether some output differs in a way that no estimate of rounding could excuse."""
+    return any(
+        not is_float(o.pair[0].dtype) or o.leaf.excess == np.inf
+        for o in outputs
+        if not o.leaf.agrees
+    )
 
 
 def remarks(outputs: Sequence[Output]) -> list[str]:
     """What a reader should know about outputs that agree."""
-    with_nans = [o.path for o in outputs if o.leaf.agrees and _has_nan(o.pair[0])]
-    if not with_nans:
-        return []
-    return [
-        f"Both sides have NaNs at the same places in {counted(len(with_nans), 'output')}, such as `{with_nans[0]}`."
-    ]
+    paths = [output.path for output in outputs if output.leaf.agrees and _has_nan(output.pair[0])]
+    where = f"{counted(len(paths), 'output')}, such as `{paths[0]}`" if paths else ""
+    return [f"Both sides have NaNs at the same places in {where}."] if paths else []
 
 
 def _has_nan(array: np.ndarray) -> bool:
-    with np.errstate(invalid="ignore"):
-        return is_float(array.dtype) and array.size > 0 and bool(np.isnan(array.max()))
+    return is_float(array.dtype) and bool(np.isnan(widened(array).max(initial=0)))
 
 
-def nearer_the_truth(
-    outputs: Sequence[Output], noise: Noise, reference: str, candidate: str
-) -> tuple[str | None, str]:
+def nearer_the_truth(outputs: Sequence[Output], noise: Noise) -> tuple[str | None, str]:
     """Which side's worst output is nearer that of a float64 run, and a sentence that says so."""
-    if not noise.spreads:
-        noise.draw(0)
     index = max(range(len(outputs)), key=lambda i: outputs[i].leaf.excess)
-    exact = noise.spreads[index].exact
-    first, second = (relative_error(exact, array) for array in outputs[index].pair)
-    figures = (
-        f"`{outputs[index].path}` is off a float64 run by {first:.2g} on {reference} and by "
-        f"{second:.2g} on {candidate}, relative to its norm"
+    exact, output = noise.exact(index), outputs[index]
+    first, second = (
+        np.inf if (error := errors(exact, side)).max() == np.inf else norm(error)
+        for side in output.pair
+    )
+    assert output.leaf.difference
+    at = output.leaf.difference.index
+    truth = (
+        f"a float64 run gives {widened(exact)[at].item():.9g} for `{output.path}{list(at) or ''}`."
     )
     if not (first < second / 2 or second < first / 2):
-        return None, f"Neither side is clearly nearer the truth: {figures}."
+        return None, f"Neither side is clearly nearer the truth: {truth}"
     nearer = "reference" if first < second else "candidate"
-    return nearer, f"The {nearer} is nearer the truth: {figures}."
+    return nearer, f"The {nearer} is nearer the truth: {truth}"

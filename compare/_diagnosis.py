@@ -2,7 +2,7 @@
 
 import dataclasses
 import os
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from jax import lax
@@ -11,13 +11,17 @@ from compare import _primitives as primitives
 from compare._causes import Kind
 from compare._difference import eps, measure
 from compare._effects import Symptom, ranked
-from compare._lockstep import Callback, Lockstep, Pair, Suspect
+from compare._lockstep import Lockstep, Pair
 from compare._narrow import narrowed
+from compare._replay import RecordedSide
 from compare._report import Finding, OpError, finding_at, iteration_of, shapes_of, situation
 from compare._side import Side
+from compare._suspects import Suspect
 from compare._verdict import Output
 from jaxops.program import PRODUCTS, Op, Proceed, Program, Rule, bodies
 from jaxops.report import counted
+
+Callback = Callable[[Op, list[Any]], object]
 
 _ALWAYS_WORTH_KNOWING = (Kind.PRODUCT_PRECISION, Kind.ORDER, Kind.FAULT)
 
@@ -53,7 +57,7 @@ class Diagnosis:
                 r.made,
                 r.inherited,
             )
-            for r in self.run.readings.values()
+            for r in self.run.worst.values()
         )
 
     def harmless_findings(self) -> list[Finding]:
@@ -63,30 +67,34 @@ class Diagnosis:
             for suspect in self.run.suspects.values()
             if suspect.kind in _ALWAYS_WORTH_KNOWING
             and suspect.difference.outside
-            and suspect.made > eps(suspect.op.out_types[0].dtype) ** (2 / 3)
+            and suspect.worst.made > eps(suspect.worst.op.out_types[0].dtype) ** (2 / 3)
         ]
-        return [self._finding(s, None) for s in sorted(suspects, key=lambda s: -s.made)]
+        return [self._finding(s, None) for s in sorted(suspects, key=lambda s: -s.worst.made)]
 
-    def findings(self, outputs: Sequence[Output]) -> list[Finding]:
+    def findings(self, outputs: Sequence[Output], placed: Sequence[Any]) -> list[Finding]:
         """The causes of the outputs' difference, the one with the most effect first."""
         symptom = Symptom(outputs)
         share = symptom.share(*self.replays)
-        if share > 0.5 or (share > 0.05 and symptom.shows(*self.replays)):
+        if self.run.parted or share > 0.5 or (share > 0.05 and symptom.shows(*self.replays)):
             effects = ranked(
-                self.program, self.inputs, self.run, self.replays[self.swapped], symptom
+                self.program, self.inputs, self.run.suspects, self.replays[self.swapped], symptom
             )
             return [self._finding(*each) for each in effects]
-        return [self._fusion(outputs, symptom)]
+        return [self._fusion(outputs, symptom, placed)]
 
     def product_lines(self) -> set[str]:
-        return {s.op.source for s in self.run.suspects.values() if s.kind == Kind.PRODUCT_PRECISION}
+        return {
+            s.worst.op.source
+            for s in self.run.suspects.values()
+            if s.kind == Kind.PRODUCT_PRECISION
+        }
 
     def _finding(self, suspect: Suspect, effect: float | None) -> Finding:
         difference = suspect.difference.swapped() if self.swapped else suspect.difference
         inputs = (
             "With inputs that differ only by rounding" if suspect.patches else "On identical inputs"
         )
-        what = f"{inputs}, {situation(suspect.op)} gives {difference}."
+        what = f"{inputs}, {situation(suspect.worst.op)} gives {difference}."
         alone = (
             "it" if len(suspect.paths) == 1 else f"the {len(suspect.paths)} such ops on this line"
         )
@@ -94,10 +102,16 @@ class Diagnosis:
             what += " The outputs stay within their tolerance."
         else:
             what += f" Alone, {alone} give{'s' * (alone == 'it')} {effect:.0%} of the outputs' difference."
-        details = {"made": suspect.made, "inherited": suspect.inherited, "effect": effect}
-        return finding_at(suspect.op, suspect.kind, what, difference=difference, **details)
+        details = {
+            "made": suspect.worst.made,
+            "inherited": suspect.worst.inherited,
+            "effect": effect,
+        }
+        return finding_at(suspect.worst.op, suspect.kind, what, difference=difference, **details)
 
-    def _fusion(self, outputs: Sequence[Output], symptom: Symptom) -> Finding:
+    def _fusion(
+        self, outputs: Sequence[Output], symptom: Symptom, placed: Sequence[Any]
+    ) -> Finding:
         index, output = symptom.worst, outputs[symptom.worst]
         shares = [
             symptom.share({index: whole}, replay, only=index)
@@ -106,12 +120,20 @@ class Diagnosis:
         which = int(shares[1] >= shares[0])
         side, replay = self.sides[which], self.replays[which]
 
+        if isinstance(side, RecordedSide):
+            what = f"`{output.path}` is {output.leaf.difference}, but no recorded op differs. "
+            what += "Either the function has changed, or the recorded run fused its ops otherwise."
+            kind = Kind.FUSION if side.has_every_op else Kind.MISMATCH
+            return finding_at(
+                maker_of(self.program, index), kind, what, difference=output.leaf.difference
+            )
+
         def shows(array: Any) -> bool:
             return symptom.share({index: array}, replay, only=index) > shares[which] / 4
 
-        ops = narrowed(side, self.inputs, index, shows)
+        ops = narrowed(side, placed, index, shows)
         names = tuple(f"{op.name} at {os.path.basename(op.source)}" for op in ops)
-        how = "compiled and sharded" if side.is_spread(self.inputs) else "compiled"
+        how = "compiled and sharded" if side.is_spread(placed) else "compiled"
         what = f"No single op differs: `{output.path}` is {output.leaf.difference} only when "
         if ops:
             listed = ", ".join(names[:8]) + ", ..." * (len(ops) > 8)

@@ -35,6 +35,8 @@ def to_device(value: Any, place: Any) -> jax.Array:
 
 def replicas(value: Any) -> list[np.ndarray]:
     """One whole array for each copy that the devices hold. JAX itself reads only the first."""
+    if isinstance(value, list):  # of a recording
+        return list(map(np.asarray, value))
     if is_key(value):
         value = jax.random.key_data(value)
     if not isinstance(value, jax.Array) or len(value.sharding.device_set) == 1:
@@ -82,3 +84,13 @@ def gathered(value: jax.Array) -> jax.Array:
         return value
     with jax.set_mesh(None):
         return to_device(value, jax.local_devices(backend="cpu")[0])
+
+
+def concrete(inputs: list[Any]) -> list[Any]:
+    if any(isinstance(value, jax.core.Tracer | jax.ShapeDtypeStruct) for value in inputs):
+        raise TypeError(
+            "This needs the arguments' values, but got tracers or `ShapeDtypeStruct`s. Call it "
+            "outside `jit`, `grad` and `vmap`. `compare.prepare` takes shapes alone, and "
+            "`compare.CompareOps` works inside `jit`."
+        )
+    return inputs

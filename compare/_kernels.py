@@ -1,8 +1,7 @@
 """Run single ops as a backend would, with one compilation for all ops that are alike."""
 
-import dataclasses
 from collections.abc import Callable, Hashable, Mapping, Sequence
-from functools import lru_cache, partial
+from functools import partial
 from typing import Any
 
 import jax
@@ -11,9 +10,12 @@ import numpy as np
 from jax.extend import core
 
 from compare._backend import Backend
+from compare._cache import reusing, signature
 from compare._difference import is_float
 from compare._host import to_device, to_host
 from jaxops.program import PRODUCTS, EmulateProducts, Op, Proceed, Retype, Rule, bodies, run_op
+
+_kernels = reusing(4096)
 
 
 class Override(Rule):
@@ -52,22 +54,40 @@ class Kernels:
         self.device = backend.first_device
         self.platform = self.device.platform
         self.rules = rules_of(backend)
+        self.may_round_products = bool(backend.matmul) or self.platform != "cpu"
         self._sharding = jax.sharding.SingleDeviceSharding(self.device)
         self._by_equation: dict[core.JaxprEqn, Callable[..., list[Any]]] = {}
 
     def run(self, op: Op, inputs: Sequence[Any]) -> list[Any]:
         """The op's outputs, for inputs of any float type on any device."""
         if op.eqn not in self._by_equation:
-            self._by_equation[op.eqn] = _kernel(_Recipe(self.recipe(op), op, self))
+            self._by_equation[op.eqn] = _kernels(
+                (signature(op), self.manner(op)), partial(self._kernel, op)
+            )
         values = [self.receive(*pair) for pair in zip(inputs, op.in_types, strict=True)]
         if any(isinstance(value, jax.Array) and value.committed for value in values):
             return self._by_equation[op.eqn](*values)
         with jax.default_device(self.device):
             return self._by_equation[op.eqn](*values)
 
-    def recipe(self, op: Op) -> Hashable:
-        """Equal for any two ops that compile to the same kernel."""
-        return signature(op.eqn), self.manner(op)
+    def retyped(self, value: Any) -> Any:
+        """An input or a loop's carry, in this backend's float type if it has one."""
+        dtype = self.backend.dtype
+        if dtype is None or not is_float(value.dtype) or value.dtype == dtype:
+            return value
+        return self.rules[0].adopt(value)
+
+    def runs_like(self, other: "Kernels", op: Op) -> bool:
+        """Whether both would run one and the same deterministic kernel for `op`."""
+        same_cpu = self.device == other.device and self.platform == "cpu"
+        return same_cpu and self.manner(op) == other.manner(op)
+
+    def _kernel(self, op: Op) -> Callable[..., list[Any]]:
+        kernel = partial(_run, op, self.rules)
+        if not self.backend.jit and op.name in (self.backend.overrides or ()):
+            return kernel  # the user's function may need values
+        options = dict(self.backend.compiler_options or {})
+        return jax.jit(kernel, compiler_options=options, keep_unused=True)
 
     def manner(self, op: Op) -> Hashable:
         """The settings of this backend that reach `op`."""
@@ -94,28 +114,6 @@ class Kernels:
 def as_array(value: Any, traced: Any) -> Any:
     """A literal or a constant of the program as a plain array."""
     return value if isinstance(value, jax.Array) else np.asarray(value, traced.dtype)
-
-
-def signature(eqn: core.JaxprEqn) -> Hashable:
-    types = tuple(var.aval for var in eqn.invars)
-    return eqn.primitive, types, tuple(eqn.params.items()), eqn.ctx
-
-
-@dataclasses.dataclass(frozen=True)
-class _Recipe:
-    key: Hashable
-    op: Op = dataclasses.field(compare=False)
-    kernels: Kernels = dataclasses.field(compare=False)
-
-
-@lru_cache(maxsize=4096)
-def _kernel(recipe: _Recipe) -> Callable[..., list[Any]]:
-    op, backend = recipe.op, recipe.kernels.backend
-    kernel = partial(_run, op, recipe.kernels.rules)
-    needs_values = not backend.jit and op.name in (backend.overrides or ())
-    if needs_values:
-        return kernel
-    return jax.jit(kernel, compiler_options=dict(backend.compiler_options or {}), keep_unused=True)
 
 
 def _run(op: Op, rules: Sequence[Rule], *inputs: Any) -> list[Any]:

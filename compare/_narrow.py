@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 import jax
 
-from compare._host import is_key, to_host
+from compare._host import gathered, is_key, to_host
 from compare._side import Side
 from compare._stepwise import Walk
 from jaxops.program import Op, Proceed, run_op
@@ -22,7 +22,7 @@ def narrowed(
 
     def trial(paths: set[tuple[int, ...]] | None) -> _Fuse:
         walk = _Fuse(side, paths)
-        given = [_Lazy(_Node(x, placed=y)) for x, y in zip(inputs, placed, strict=True)]
+        given = [_Lazy(_Node(gathered(x), placed=y)) for x, y in zip(inputs, placed, strict=True)]
         result = walk.walk(side.local, given, "narrowing")[output]
         with jax.enable_x64(True):
             walk.shows = shows(walk.force(result))
@@ -74,9 +74,6 @@ class _Fuse(Walk):
 
     def carry(self, value: _Lazy) -> _Lazy:
         return _Lazy(self.force(value))
-
-    def decide(self, op: Op, predicate: Any) -> Any:
-        return self.adopt(predicate).content
 
     def apply(self, op: Op, inputs: Sequence[Any], proceed: Proceed) -> list[Any]:
         if op.name in ("scan", "while"):  # what is computed before a loop stays outside it

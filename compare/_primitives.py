@@ -11,8 +11,8 @@ def _names(text: str) -> frozenset[str]:
 
 
 # Move or choose values, and never round them.
-EXACT = _names("""abs all_gather all_to_all broadcast_in_dim broadcast_to clamp complex concatenate
-    conj copy cummax cummin device_put dynamic_slice dynamic_update_slice gather imag max min name
+EXACT = _names("""abs all_gather all_to_all bitcast_convert_type broadcast_in_dim broadcast_to clamp
+    complex concatenate conj copy cummax cummin device_put dynamic_slice dynamic_update_slice gather imag max min name
     neg optimization_barrier pad pmax pmin ppermute pvary real reduce_max reduce_min
     reduce_window_max reduce_window_min reshape reshard rev scatter scatter-max scatter-min
     select_and_gather_add select_if_vmap select_n sharding_constraint slice sort split squeeze stack
@@ -28,6 +28,7 @@ ELEMENTARY = _names("""acos acosh asin asinh atan atan2 atanh cbrt cos cosh erf 
 SUMS = PRODUCTS | _names("cumsum reduce_sum reduce_window_sum scatter-add scatter-sub")
 # Can turn a small relative error in an input into a large one in the output.
 AMPLIFIERS = ADDITIONS | _names("acos acosh atanh cos log log1p rem sin tan")
+DECOMPOSITIONS = _names("cholesky eig eigh geqp3 geqrf hessenberg lu qr schur svd tridiagonal")
 _STEPS = _names("ceil floor round select_and_scatter_add sign")
 
 

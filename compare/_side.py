@@ -1,7 +1,7 @@
 """One function on one backend, run as a whole."""
 
 from collections.abc import Callable, Sequence
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 
 import jax
@@ -9,11 +9,14 @@ import numpy as np
 from jax.extend import core
 
 from compare._backend import Backend
+from compare._cache import reusing, shape_of
 from compare._difference import eps
 from compare._host import to_device
 from compare._kernels import Kernels
 from compare._unshard import spans_devices, unsharded
 from jaxops.program import Op, Proceed, Program, Rule, Skeleton, bodies
+
+_compiled = reusing(8)
 
 
 class Side:
@@ -22,14 +25,24 @@ class Side:
     def __init__(
         self, f: Callable[..., Any], program: Program, backend: Backend, first: Sequence[Rule] = ()
     ) -> None:
-        self.f, self.program, self.backend = f, program, backend
+        """`first` are rules that come before the backend's own."""
+        self.f, self.program, self.backend, self._first = f, program, backend, first
         self.label = str(backend)
         self.kernels = Kernels(backend)
         self.rules = [*first, *self.kernels.rules]
         self._shardings = _per_array(backend.in_shardings, program.arguments, "in_shardings")
         self._out_shardings = _per_array(backend.out_shardings, program.results, "out_shardings")
+        self._device = jax.sharding.SingleDeviceSharding(self.kernels.device)
+        # A mesh in the program is taken to be on JAX's default platform.
+        self._keeps_mesh = backend.is_sharded or (
+            not backend.is_pinned and self.kernels.platform == jax.default_backend()
+        )
         if backend.overrides:
             _check_overrides(backend, program)
+
+    def under(self, rule: Rule) -> "Side | None":
+        """This side with one more rule, if it can be run again."""
+        return Side(self.f, self.program, self.backend, [rule])
 
     @cached_property
     def local(self) -> Program:
@@ -37,79 +50,80 @@ class Side:
         return unsharded(self.program)
 
     @property
-    def coarseness(self) -> tuple[float, bool]:
+    def coarseness(self) -> tuple[float, int]:
         """Orders sides by how far from exact they are likely to be."""
-        backend = self.backend
-        unit = eps(backend.dtype or np.float32)
-        return unit, bool(backend.matmul or backend.overrides or self.kernels.platform != "cpu")
+        is_unusual = self.kernels.may_round_products or bool(self.backend.overrides)
+        return eps(self.backend.dtype or np.float32), is_unusual
 
     def is_spread(self, inputs: Sequence[Any]) -> bool:
         """Whether this side runs on several devices."""
-        placed = [value for value in self.place(inputs) if isinstance(value, jax.Array)]
-        return any(len(value.sharding.device_set) > 1 for value in placed)
+        return any(len(value.sharding.device_set) > 1 for value in self.place(inputs))
 
     def run(self, inputs: Sequence[Any]) -> list[Any]:
-        with self.program.precision(self.rules), jax.default_device(self.kernels.device):
-            return self._function(*self.place(inputs))
+        return self._in_context(self._function, inputs)
 
-    def compile(self, inputs: Sequence[Any]) -> None:
-        """Compile now what `run` would compile at its first call."""
-        if self.backend.jit:
-            with self.program.precision(self.rules), jax.default_device(self.kernels.device):
-                self._function.lower(*self.place(inputs)).compile()  # type: ignore[attr-defined]
+    def lower(self, inputs: Sequence[Any]) -> Callable[[], object]:
+        """A function, for any thread, that compiles now what `run` would at its first call."""
+        return self._in_context(self._function.lower, inputs).compile if self.backend.jit else list
+
+    def _in_context(self, call: Callable[..., Any], inputs: Sequence[Any]) -> Any:
+        with (
+            self.program.precision(self.rules),
+            jax.default_device(self.kernels.device),
+            jax.set_mesh(jax.sharding.get_mesh() if self._keeps_mesh else None),
+        ):
+            return call(*self.place(inputs))
 
     def place(self, inputs: Sequence[Any]) -> list[Any]:
         """Put arrays, or their descriptions, where this side wants them."""
-        return [self._placed(*pair) for pair in zip(inputs, self._shardings, strict=True)]
+        present = [getattr(value, "sharding", None) for value in inputs]
+        # With any part of the work on several devices, `jit` spreads the rest as it always does.
+        spreads = self._keeps_mesh and (
+            self.backend.is_sharded
+            or spans_devices(self.program)
+            or any(self._is_ours(sharding) for sharding in present)
+        )
+        placed = []
+        for value, now, wanted in zip(inputs, present, self._shardings, strict=True):
+            target = wanted or (now if spreads else self._device)
+            if isinstance(value, jax.ShapeDtypeStruct):
+                placed.append(value.update(sharding=target))
+            else:
+                placed.append(value if now == target else to_device(value, target))
+        return placed
 
-    def _placed(self, value: Any, sharding: Any) -> Any:
-        present = getattr(value, "sharding", None)
-        if sharding is None:
-            if present is not None and self._may_use(present.device_set):
-                return value
-            if self.backend.is_sharded or (self._keeps_mesh and spans_devices(self.program)):
-                return value  # `jit` spreads it over the devices of the rest
-            sharding = jax.sharding.SingleDeviceSharding(self.kernels.device)
-        if isinstance(value, jax.ShapeDtypeStruct):
-            return value.update(sharding=sharding)
-        return value if present == sharding else to_device(value, sharding)
-
-    def _may_use(self, devices: Any) -> bool:
-        if self.backend.is_pinned or (len(devices) == 1 and not self.backend.is_sharded):
-            return False
-        return all(device.platform == self.kernels.device.platform for device in devices)
-
-    @property
-    def _keeps_mesh(self) -> bool:
-        """Meshes are taken to be on JAX's default platform."""
-        return not self.backend.is_pinned and self.kernels.device.platform == jax.default_backend()
+    def _is_ours(self, sharding: Any) -> bool:
+        """Whether an array is spread over devices of this side's platform."""
+        devices = sharding.device_set if sharding else ()
+        return len(devices) > 1 and next(iter(devices)).platform == self.kernels.platform
 
     @cached_property
-    def _function(self) -> Callable[..., list[Any]]:
-        program, rules, backend = self.program, self.rules, self.backend
-        if not (self._keeps_mesh or backend.is_sharded):
-            program = self.local
+    def _function(self) -> Any:
+        program = self.program if self._keeps_mesh else self.local
+        if not self.backend.jit:
+            return partial(self._eager, program)
+        options = dict(self.backend.compiler_options or {})
+        make = partial(_jitted, program, self.rules, self._out_shardings, options)
+        if self._first or self.backend.overrides:
+            return make()
+        settings = str(self.backend.dtype), self.backend.matmul, *options.items()
+        return _compiled((shape_of(program), *settings, *self._out_shardings), make)
 
-        def replay(*inputs: Any) -> list[Any]:
-            # JAX's own evaluator gives XLA exactly what `jax.jit(f)` would.
-            return (
-                program.run(inputs, rules) if rules else core.jaxpr_as_fun(program.jaxpr)(*inputs)
-            )
+    def _eager(self, program: Program, *inputs: Any) -> list[Any]:
+        if self.rules or program is not self.program or _is_compiled(program):
+            outputs = program.run(inputs, self.rules or [_EnterJitOnly()])
+        else:
+            outputs, _ = Skeleton.split(self.f(*program.arguments.fill(inputs)), "output")
+        pairs = zip(outputs, self._out_shardings, strict=True)
+        return [out if where is None else jax.device_put(out, where) for out, where in pairs]
 
-        def eager(*inputs: Any) -> list[Any]:
-            if rules or program is not self.program or _is_compiled(program):
-                outputs = program.run(inputs, [*rules, *([] if rules else [_EnterJitOnly()])])
-            else:
-                outputs, _ = Skeleton.split(self.f(*program.arguments.fill(inputs)), "output")
-            pairs = zip(outputs, self._out_shardings, strict=True)
-            return [out if where is None else jax.device_put(out, where) for out, where in pairs]
 
-        if not backend.jit:
-            return eager
-        options = dict(backend.compiler_options or {})
-        return jax.jit(
-            replay, out_shardings=self._out_shardings, compiler_options=options, keep_unused=True
-        )
+def _jitted(program: Program, rules: Sequence[Rule], shardings: Any, options: Any) -> Any:
+    def replay(*inputs: Any) -> list[Any]:
+        # JAX's own evaluator gives XLA exactly what `jax.jit(f)` would.
+        return program.run(inputs, rules) if rules else core.jaxpr_as_fun(program.jaxpr)(*inputs)
+
+    return jax.jit(replay, out_shardings=shardings, compiler_options=options, keep_unused=True)
 
 
 class _EnterJitOnly(Rule):

@@ -2,12 +2,12 @@
 
 import abc
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 
-from compare._kernels import as_array
+from compare._kernels import Kernels, as_array
 from compare._primitives import steps_into
 from jaxops.program import Op, Proceed, Program, Rule, evaluate, scan_layout
 from jaxops.report import progress
@@ -33,6 +33,13 @@ class Walk(Rule, abc.ABC):
 
     def walk(self, program: Program, inputs: Sequence[Any], task: str) -> list[Any]:
         """Run `program`. Unlike `Program.run`, this hands the inputs over as they are."""
+        if stateful := next(
+            (op for op in program.ops() if any(map(_is_reference, op.in_types))), None
+        ):
+            raise NotImplementedError(
+                f"The function uses a mutable array at {stateful.source}, so it cannot be run op by "
+                "op to estimate rounding or to find a cause. Set `atol` or `rtol` for a verdict."
+            )
         with (
             jax.enable_x64(True),
             jax.set_mesh(None),
@@ -65,6 +72,9 @@ class Walk(Rule, abc.ABC):
             value if isinstance(value, tuple) else self._lifted(value, jax.typeof(value))
         )
 
+    def decide(self, op: Op, predicate: Any) -> Any:
+        return self.adopt(predicate)[0]
+
     def _lifted(self, value: Any, traced: Any) -> Any:
         return value if isinstance(value, tuple) else self.lift(as_array(value, traced))
 
@@ -78,3 +88,33 @@ class Walk(Rule, abc.ABC):
 
     @abc.abstractmethod
     def step(self, op: Op, inputs: list[Any]) -> list[Any]: ...
+
+
+class _Value(NamedTuple):
+    array: Any
+
+
+class Single(Walk):
+    """A walk with one array for each value."""
+
+    def __init__(self, kernels: Kernels) -> None:
+        self.kernels = kernels
+
+    def walk(self, program: Program, inputs: Sequence[Any], task: str) -> list[Any]:
+        return [array for (array,) in super().walk(program, inputs, task)]
+
+    def lift(self, array: Any) -> _Value:
+        return _Value(array)
+
+    def carry(self, value: _Value) -> _Value:
+        return _Value(self.kernels.retyped(value.array))
+
+    def step(self, op: Op, inputs: list[_Value]) -> list[_Value]:
+        return list(map(_Value, self.run(op, [array for (array,) in inputs])))
+
+    @abc.abstractmethod
+    def run(self, op: Op, inputs: list[Any]) -> list[Any]: ...
+
+
+def _is_reference(aval: Any) -> bool:
+    return isinstance(aval, jax.ref.AbstractRef)

@@ -1,0 +1,228 @@
+"""Compare two pytrees, or two functions that should compute the same."""
+
+from collections.abc import Callable, Sequence
+from numbers import Number
+from typing import Any, Unpack
+
+import jax
+import numpy as np
+
+from compare._backend import Backend, BackendLike, as_backend
+from compare._causes import Kind
+from compare._comparison import Comparison, remarks
+from compare._diagnosis import maker_of
+from compare._difference import Tolerance, measure
+from compare._host import concrete, gathered
+from compare._noise import Noise
+from compare._options import Tolerances, tolerance_of
+from compare._report import Finding, Report, conclude, finding_at
+from compare._side import Side
+from compare._tolerance import UNKNOWN_WORK, Work, allow_for_noise, work_of
+from compare._verdict import Leaf, Output, paired
+from jaxops.program import caller_line, trace
+
+
+def trees(reference: Any, candidate: Any, **tolerances: Unpack[Tolerances]) -> Report:
+    """Compare two pytrees of arrays, leaf by leaf.
+
+    Nothing is known of the work behind them, so by default each element may lose a third of the
+    coarser type's digits, relative to itself or to the typical element of its leaf.
+
+    Args:
+        reference: Any pytree. Its arrays may be JAX's, NumPy's or any that NumPy can read.
+        candidate: The same.
+        **tolerances: `atol`, `rtol`, `ulps` or `epsilon`, as for `backends`.
+
+    Returns:
+        A report, which is true only if the trees have the same leaves and they agree.
+
+    >>> import numpy as np
+    >>> trees({"w": np.ones(3)}, {"w": np.array([1, 1.5, 1])}).leaves[0].difference.index
+    (1,)
+    """
+    judged = Trees(reference, candidate, "tree", tolerance_of(**tolerances))
+    return judged.report("the reference", "the candidate", judged.findings("", caller_line()))
+
+
+def functions(
+    f: Callable[..., Any],
+    g: Callable[..., Any],
+    *args: Any,
+    reference: BackendLike = "cpu",
+    candidate: BackendLike = None,
+    **tolerances: Unpack[Tolerances],
+) -> Report:
+    """Compare two functions with the same outputs: a kernel and its reference, or a port.
+
+    Args:
+        f: The reference function. One that JAX cannot trace, such as NumPy code, is simply called.
+        g: The candidate function, likewise.
+        *args: The arguments of both.
+        reference: The backend of `f`.
+        candidate: The backend of `g`; by default the same.
+        **tolerances: `atol`, `rtol`, `ulps` or `epsilon`, as for `backends`.
+
+    Returns:
+        A report. If the two agree in float64, its findings name the ops that lose the accuracy.
+
+    >>> import jax.numpy as jnp
+    >>> def naive(x):
+    ...     return jnp.exp(x) - 1
+    >>> functions(jnp.expm1, naive, 1e-6).summary
+    'naive on cpu differs from expm1 on cpu in 1 of 1 output: cancellation in `sub`.'
+    """
+    tolerance = tolerance_of(**tolerances)
+    first = as_backend(reference, "reference")
+    runs = (
+        _Run(f, "f", first, args),
+        _Run(g, "g", first if candidate is None else as_backend(candidate, "candidate"), args),
+    )
+    traced = [run for run in runs if run.side]
+    works = {
+        path: max(run.works.get(path, UNKNOWN_WORK) for run in traced)
+        for run in traced
+        for path in run.works
+    }
+    judged = Trees(runs[0].result, runs[1].result, "output", tolerance, works)
+    noises = [run.noise for run in traced]
+    paths = [output.path for output in judged.outputs]
+    if judged.unmatched or any(list(run.works) != paths for run in traced):
+        noises = []
+    if noises and tolerance is None:
+        allow_for_noise(judged.outputs, noises)
+    findings = judged.findings(runs[1].name, caller_line())
+    if findings and noises:
+        findings = _explained(judged.outputs, runs, args, tolerance) or findings
+    return judged.report(runs[0].label, runs[1].label, findings)
+
+
+class _Run:
+    """One function, run on its backend if JAX can trace it."""
+
+    def __init__(
+        self, f: Callable[..., Any], argument: str, backend: Backend, args: Sequence[Any]
+    ) -> None:
+        if not callable(f):
+            raise TypeError(f"`{argument}` must be a function, but is a {type(f).__name__}.")
+        self.name = getattr(f, "__name__", argument).replace("<lambda>", argument)
+        try:
+            program = trace(f, *args)
+        except Exception:  # foreign code fails on tracers in any way; a real error recurs below
+            program = None
+        self.side = None
+        if program is None or program.follows_values:
+            if backend.dtype or backend.matmul or backend.overrides:
+                raise ValueError(f"JAX cannot trace `{argument}`, so it cannot run on {backend}.")
+            self.result, self.label = f(*args), self.name
+            return
+        self.side = Side(f, program, backend)
+        inputs = concrete(program.inputs(*args))
+        self.result = program.results.fill(self.side.run(inputs))
+        self.label = f"{self.name} on {backend}"
+        self.works = dict(zip(program.results.paths, work_of(program), strict=True))
+        self.noise = Noise(self.side.local, [backend.dtype], list(map(gathered, inputs)))
+
+
+def _explained(
+    outputs: Sequence[Output],
+    runs: Sequence[_Run],
+    args: Sequence[Any],
+    tolerance: Tolerance | None,
+) -> Sequence[Finding]:
+    """Blame the arithmetic of one function if the two agree in float64, or else their formulas."""
+    index = max(range(len(outputs)), key=lambda i: outputs[i].leaf.excess)
+    output, sides = outputs[index], [run.side for run in runs[::-1] if run.side]
+    if output.leaf.difference is None:
+        return []
+    exact = [
+        run.noise.exact(index) if run.side else got
+        for run, got in zip(runs, output.pair, strict=True)
+    ]
+    if measure(exact[0], exact[1], output.tolerance).absolute < output.leaf.difference.absolute / 4:
+        for side in sides:
+            pair = Side(side.f, side.program, Backend(dtype="float64")), side
+            if (
+                findings := Comparison(lambda *_, pair=pair: pair, args, tolerance)
+                .run(args)
+                .findings
+            ):
+                return findings
+    what = f"`{output.path}`, which this op returns, is {output.leaf.difference}."
+    return [
+        finding_at(
+            maker_of(sides[0].local, index), Kind.MISMATCH, what, difference=output.leaf.difference
+        )
+    ]
+
+
+class Trees:
+    """Two pytrees, matched by the paths of their leaves."""
+
+    def __init__(
+        self,
+        reference: Any,
+        candidate: Any,
+        name: str,
+        tolerance: Tolerance | None,
+        works: dict[str, Work] | None = None,
+    ) -> None:
+        first, second = (
+            {
+                name + jax.tree_util.keystr(path): _as_array(leaf)
+                for path, leaf in jax.tree.leaves_with_path(tree)
+            }
+            for tree in (reference, candidate)
+        )
+        paths = [p for p in first if p in second and _is_array(first[p]) and _is_array(second[p])]
+        self.unmatched = {
+            path: "is on one side only"
+            if (path in first) != (path in second)
+            else "is not the same on both sides"
+            for path in (first | second).keys() - paths
+            if not (path in first and path in second and np.array_equal(first[path], second[path]))
+        }
+        sides = ([tree[path] for path in paths] for tree in (first, second))
+        self.outputs = paired(
+            paths, *sides, tolerance, [(works or {}).get(path, UNKNOWN_WORK) for path in paths]
+        )
+
+    def findings(self, name: str, source: str) -> list[Finding]:
+        """The worst difference, if there is one."""
+        worst = max(self.outputs, key=lambda output: output.leaf.excess, default=None)
+        if self.unmatched:
+            what = "`{}` {}.".format(*min(self.unmatched.items()))
+        elif worst is None or worst.leaf.agrees:
+            return []
+        elif worst.leaf.difference is None:
+            what = f"`{worst.path}` has shape {worst.pair[1].shape} against the reference's {worst.pair[0].shape}."
+        else:
+            what = f"`{worst.path}` is {worst.leaf.difference}."
+        difference = None if self.unmatched or worst is None else worst.leaf.difference
+        return [
+            Finding(
+                kind=Kind.MISMATCH.value,
+                name=name,
+                source=source,
+                message=what,
+                difference=difference,
+            )
+        ]
+
+    def report(self, reference: str, candidate: str, findings: Sequence[Finding]) -> Report:
+        leaves = [Leaf(path, (), "", None) for path in sorted(self.unmatched)]
+        leaves += [output.leaf for output in self.outputs]
+        return conclude(reference, candidate, leaves, findings, notes=tuple(remarks(self.outputs)))
+
+
+def _as_array(leaf: Any) -> Any:
+    if isinstance(leaf, jax.Array):
+        return concrete([leaf])[0]
+    return np.asarray(leaf) if isinstance(leaf, Number) or hasattr(leaf, "__array__") else leaf
+
+
+def _is_array(leaf: Any) -> bool:
+    return isinstance(leaf, jax.Array) or (
+        isinstance(leaf, np.ndarray)
+        and leaf.dtype.kind not in "OSU"
+        and leaf.dtype != jax.dtypes.float0
+    )

@@ -1,0 +1,132 @@
+"""Collect the ops that might explain a difference, by line and by class."""
+
+import dataclasses
+from collections.abc import Sequence
+from functools import partial
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from compare import _primitives as primitives
+from compare._causes import Kind, why_it_differs
+from compare._conditioning import Measured, catastrophe, sum_of_powers
+from compare._difference import (
+    Difference,
+    Tolerance,
+    coarser,
+    eps,
+    errors,
+    is_float,
+    measure,
+    norm,
+    typical,
+    widened,
+)
+from compare._host import to_host
+from compare._kernels import Kernels
+from jaxops.program import Op
+
+_PATCH_BYTES = 1 << 27
+
+
+class Sighting(NamedTuple):
+    """One output of one run of an op, with its relative errors in norm."""
+
+    op: Op
+    made: float
+    inherited: float
+
+
+@dataclasses.dataclass
+class Suspect:
+    """The ops of one primitive on one line that show one class of difference."""
+
+    kind: Kind
+    worst: Sighting
+    difference: Difference
+    runs: int = 0
+    paths: set[tuple[int, ...]] = dataclasses.field(default_factory=set)
+    patches: dict[Any, list[Any]] = dataclasses.field(default_factory=dict)
+    """The other side's outputs by path and iteration, for ops that only expose an older error."""
+
+
+class Suspects(dict[tuple[str, str, Kind], Suspect]):
+    def __init__(self, base: Kernels, other: Kernels) -> None:
+        self.base, self.other = base, other
+        self._patch_bytes = 0
+
+    def examine_made(
+        self, seen: Sighting, inputs: Sequence[Any], expected: np.ndarray, got: np.ndarray
+    ) -> Difference:
+        """Class the error that an op makes on identical inputs."""
+        op, unit = seen.op, eps(coarser(expected.dtype, got.dtype))
+        rtol = 2 * max(unit, min(unit, eps(np.float32)) * 2 * primitives.roundings(op))
+        mixes = op.name in primitives.SUMS or primitives.is_opaque(op)
+        difference = measure(expected, got, Tolerance(mixes and rtol * typical(expected), rtol))
+        if difference.outside:
+            kind = why_it_differs(op, inputs, got, difference, (self.base, self.other))
+        elif op.name in primitives.CASTS and not any(is_float(t.dtype) for t in op.in_types):
+            kind = Kind.LOSSY_CAST
+        elif op.name in primitives.ADDITIONS and _absorbs(inputs, seen.made * norm(expected)):
+            kind = Kind.STALL
+        else:
+            is_own = op.name in (self.other.backend.overrides or ())
+            kind = Kind.FAULT if is_own else Kind.AMPLIFIED
+        self.note(kind, seen, difference)
+        return difference
+
+    def examine_growth(
+        self,
+        seen: Sighting,
+        inputs: Sequence[Any],
+        outputs: list[Any],
+        expected: np.ndarray,
+        got: np.ndarray,
+    ) -> bool:
+        """Whether the op is right, but turns ordinary rounding in its inputs into far more."""
+        op, flips = seen.op, primitives.is_discontinuous(seen.op, got)
+        if not (flips or op.name in primitives.AMPLIFIERS or op.name in primitives.SUMS):
+            return False
+        floats = [pair for pair in inputs if is_float(pair.base.dtype)]
+        unit = max([eps(got.dtype), *(pair.drift.eps for pair in floats)])
+        if not floats or any(pair.error > 2 * unit ** (2 / 3) for pair in floats):
+            return False
+        if not flips:
+            growth = catastrophe(
+                op,
+                _measured(expected, got),
+                lambda: [_measured(to_host(pair.base), to_host(pair.other)) for pair in floats],
+                partial(sum_of_powers, self.base, op, [pair.base for pair in inputs]),
+                unit / 64,  # real errors are smaller than drawn ones, and a suspect costs little
+            )
+            if growth is None:
+                return False
+        is_periodic = op.name in ("sin", "cos", "tan")
+        kind = Kind.FLIP if flips else Kind.AMPLIFIED if is_periodic else Kind.CANCELLATION
+        suspect = self.note(
+            kind, seen, measure(expected, got, Tolerance(unit * typical(expected), unit))
+        )
+        if self._patch_bytes < _PATCH_BYTES or not suspect.patches:
+            self._patch_bytes += got.nbytes + 1024
+            suspect.patches[op.path, op.iteration] = outputs
+        return True
+
+    def note(self, kind: Kind, seen: Sighting, difference: Difference) -> Suspect:
+        op = seen.op
+        suspect = self.setdefault((op.source, op.name, kind), Suspect(kind, seen, difference))
+        # A later iteration has to be clearly worse, since the first is the most telling.
+        if difference.excess > 2 * suspect.difference.excess:
+            suspect.worst, suspect.difference = seen, difference
+        suspect.runs += 1
+        suspect.paths.add(op.path)
+        return suspect
+
+
+def _absorbs(inputs: Sequence[Any], error: float) -> bool:
+    """Whether an addition's error, in norm, is a fair part of its smaller operand."""
+    return 64 * error > norm(np.minimum(*(np.abs(widened(to_host(x))) for x in inputs)))
+
+
+def _measured(expected: np.ndarray, got: np.ndarray) -> Measured:
+    error = errors(expected, got).reshape(expected.shape)
+    return Measured(np.abs(widened(expected)), np.where(np.isfinite(error), error, 0))
