@@ -37,16 +37,26 @@ def _entries(value: Any) -> list[Any]:
 
 
 def static_integer(value: Any, name: str) -> int:
-    """An argument that decides a shape, and so cannot be traced."""
     try:
         return operator.index(value)
     except TypeError:
-        if isinstance(value, jax.core.Tracer):
-            raise TypeError(
-                f"`{name}` decides the shape of the result, so it cannot be traced. "
-                f"Pass a Python integer, or list `{name}` in the `static_argnames` of `jax.jit`."
-            ) from None
-        raise TypeError(f"`{name}` must be an integer, not {value!r}.") from None
+        raise _not_static(value, name, "an integer") from None
+
+
+def static_flag(value: Any, name: str) -> bool:
+    """True or False, or 1 or 0 as in ONNX's attributes."""
+    if isinstance(value, int | np.bool_ | np.integer):
+        return bool(value)
+    raise _not_static(value, name, "True or False")
+
+
+def _not_static(value: Any, name: str, expected: str) -> TypeError:
+    if isinstance(value, jax.core.Tracer):
+        return TypeError(
+            f"`{name}` shapes the compiled program, so it cannot be traced. "
+            "Pass a Python value, or list it in the `static_argnames` of `jax.jit`."
+        )
+    return TypeError(f"`{name}` must be {expected}, not {value!r}.")
 
 
 def normalize_axis(axis: int, x: Any) -> int:

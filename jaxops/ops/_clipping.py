@@ -190,7 +190,9 @@ def _clip(
 def _rescale(x: jax.Array, keep: Any, shrink: Any, first: Any, second: Any) -> jax.Array:
     x = x if jnp.issubdtype(x.dtype, jnp.inexact) else x.astype(float)
     if jnp.iscomplexobj(x):
-        return lax.complex(*(_rescale(part, keep, shrink, first, second) for part in (x.real, x.imag)))
+        return lax.complex(
+            *(_rescale(part, keep, shrink, first, second) for part in (x.real, x.imag))
+        )
     scaled = x.astype(first.dtype) * first
     scaled = lax.select(shrink, scaled, jnp.zeros_like(scaled)) * second
     return lax.select(keep, x, scaled.astype(x.dtype))  # times 1 would flush subnormals

@@ -10,8 +10,8 @@ import numpy as np
 from jax import lax
 from jax.typing import ArrayLike
 
-from jaxops.ops import _activations, _recurrence
-from jaxops.ops._arguments import as_array, check_choice, check_limit, check_real
+from jaxops.ops import _activations, _recurrence, _sharding
+from jaxops.ops._arguments import as_array, check_choice, check_limit, check_real, static_flag
 
 Direction = Literal["forward", "reverse", "bidirectional"]
 Gates = ArrayLike | Sequence[Any]
@@ -61,8 +61,9 @@ def lstm(
       direction: `"forward"`, `"reverse"` or `"bidirectional"`.
       clip: A bound on the magnitude of what enters `F` and `G`.
       input_forget: Whether to couple the gates, as `f = 1 - i`.
-      activations: `F`, `G` and `H`, or all three for each direction. Each is a function, an ONNX
-        name, or a tuple of a name, alpha and beta. The default is sigmoid, tanh, tanh.
+      activations: `F`, `G` and `H`, or all three for each direction. Each is an elementwise
+        function, an ONNX name, or a tuple of a name, alpha and beta. The default is sigmoid, tanh,
+        tanh.
       batch_first: Whether the batch axis leads in `x`, the states and all results.
       precision: Of the matrix products. The default gives the same answer on every backend;
         None follows JAX's setting, which is faster and coarser on GPUs and TPUs.
@@ -78,6 +79,8 @@ def lstm(
     (True, True)
     """
     check_choice(direction, "direction", tuple(_REVERSED))
+    batch_first = static_flag(batch_first, "batch_first")
+    input_forget = static_flag(input_forget, "input_forget")
     if clip is not None:
         check_limit(clip, "clip")
     required = {"x": x, "w": w, "r": r}
@@ -89,12 +92,12 @@ def lstm(
         _check_lengths(lengths, np.shape(arrays["x"]), batch_first)
     reverse = _REVERSED[direction]
     passes = tuple(
-        _recurrence.Options(backward, functions, bool(input_forget), precision)
+        _recurrence.Options(backward, functions, input_forget, precision)
         for backward, functions in zip(
             reverse, _activations.resolve(activations, len(reverse)), strict=True
         )
     )
-    return _lstm(arrays, lengths, clip, passes, bool(batch_first))
+    return _lstm(arrays, lengths, clip, passes, batch_first)
 
 
 def _check_lengths(lengths: Any, x_shape: tuple[int, ...], batch_first: bool) -> None:
@@ -149,45 +152,59 @@ def _lstm(
 ) -> tuple[jax.Array, jax.Array, jax.Array]:
     bidirectional = len(passes) == 2
     _check_shapes(arrays, bidirectional, batch_first)
+
+    def layer(arrays: dict[str, jax.Array], lengths: Any, clip: Any) -> Any:
+        x = arrays["x"].swapaxes(0, 1) if batch_first else arrays["x"]
+        results = []
+        for index, options in enumerate(passes):
+            own = _of_direction(arrays, index, batch_first) if bidirectional else arrays
+            y, h, c = _one_direction(options, own | {"x": x}, lengths, clip)
+            results.append((y.swapaxes(0, 1) if batch_first else y, h, c))
+        if not bidirectional:
+            return results[0]
+        axes = (2, 1, 1) if batch_first else (1, 0, 0)
+        return tuple(map(jnp.stack, zip(*results, strict=True), axes))
+
+    batch = _sharding.spec_of(arrays["x"])[0 if batch_first else 1]
+    state = [batch] if batch_first or not bidirectional else [None, batch]
+    specs = jax.P(*state) if batch_first else jax.P(None, *state), jax.P(*state), jax.P(*state)
+    return _sharding.automatically(layer, arrays, lengths, clip, out_specs=specs)
+
+
+def _of_direction(arrays: dict[str, jax.Array], index: int, batch_first: bool) -> dict[str, Any]:
+    return {
+        name: array[:, index] if batch_first and name in ("hidden", "cell") else array[index]
+        for name, array in arrays.items()
+        if name != "x"
+    }
+
+
+def _one_direction(
+    options: _recurrence.Options, arrays: dict[str, jax.Array], lengths: Any, clip: Any
+) -> tuple[jax.Array, jax.Array, jax.Array]:
     with jax.numpy_dtype_promotion("standard"):
         dtype = jnp.result_type(*arrays.values(), float)
         wide = jnp.promote_types(dtype, jnp.float32)
-    x = arrays.pop("x").astype(dtype)
-    x = x.swapaxes(0, 1) if batch_first else x
+    x, size = arrays["x"].astype(dtype), arrays["r"].shape[-1]
+
+    def or_zeros(name: str, shape: tuple[int, ...], dtype: Any) -> jax.Array:
+        return arrays[name].astype(dtype) if name in arrays else jnp.zeros(shape, dtype)
+
+    layer = _recurrence.Layer(
+        w=lax.collapse(arrays["w"].astype(dtype).swapaxes(0, 1), 1),
+        r=lax.collapse(arrays["r"].astype(dtype).swapaxes(0, 1), 1),
+        bias=(or_zeros("wb", (4, size), wide) + or_zeros("rb", (4, size), wide)).ravel(),
+        peepholes=arrays["peepholes"].astype(wide) if "peepholes" in arrays else None,
+        clip=None if clip is None else clip.astype(wide),
+    )
+    shape = (x.shape[1], size)
+    start = _recurrence.State(or_zeros("hidden", shape, dtype), or_zeros("cell", shape, wide))
+    if len(x) == 0:
+        return jnp.zeros((0, *shape), dtype), start.h, start.c.astype(dtype)
     live = None
     if lengths is not None:
-        live = (jnp.arange(len(x), dtype=jnp.int32)[:, None] < lengths.astype(jnp.int32)[None])[
-            ..., None
-        ]
+        live = jnp.arange(len(x))[:, None, None] < lengths.astype(int)[None, :, None]
         x = jnp.where(live, x, 0)  # or a NaN in the padding would reach the gradients
-
-    def one_direction(index: int) -> tuple[jax.Array, ...]:
-        def get(name: str, dtype: Any, shape: Any = None) -> Any:
-            if name not in arrays:
-                return None if shape is None else jnp.zeros(shape, dtype)
-            axis = 1 if batch_first and name in ("hidden", "cell") else 0
-            array = arrays[name].astype(dtype)
-            return lax.index_in_dim(array, index, axis, keepdims=False) if bidirectional else array
-
-        size = arrays["r"].shape[-1]
-        bias = get("wb", wide, (4, size)) + get("rb", wide, (4, size))
-        state = (x.shape[1], size)
-        y, h, c = _recurrence.run(
-            passes[index],
-            x,
-            get("w", dtype),
-            get("r", dtype),
-            bias,
-            get("hidden", dtype, state),
-            get("cell", wide, state),
-            get("peepholes", wide),
-            clip,
-            live,
-        )
-        return y.swapaxes(0, 1) if batch_first else y, h, c.astype(dtype)
-
-    if not bidirectional:
-        return one_direction(0)
-    y, h, c = zip(one_direction(0), one_direction(1), strict=True)
-    axis = int(batch_first)
-    return jnp.stack(y, axis + 1), jnp.stack(h, axis), jnp.stack(c, axis)
+    inputs = layer, x, start, live
+    y, final = _recurrence.run(options, *_sharding.vary_like(inputs, *jax.tree.leaves(inputs)))
+    return y if live is None else jnp.where(live, y, 0), final.h, final.c.astype(dtype)

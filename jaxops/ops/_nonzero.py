@@ -10,7 +10,7 @@ from jax.typing import ArrayLike
 
 from jaxops.ops import _sharding
 from jaxops.ops._arguments import as_array, static_integer
-from jaxops.ops._bits import sign_and_magnitude
+from jaxops.ops._bits import ordinals
 
 _WORD = 32
 
@@ -64,43 +64,83 @@ def _nonzero(x: jax.Array, size: int) -> tuple[jax.Array, jax.Array]:
 
 
 def _find(x: jax.Array, size: int) -> tuple[jax.Array, jax.Array]:
-    """Works on words of 32 flags, so that the serial steps see a 32nd of the elements."""
+    """Works on words of 32 flags, so that scans and scatters see a 32nd of the elements."""
     words = _pack(_is_nonzero(x).ravel())
-    counts = lax.population_count(words).astype(int)
-    ends = jnp.cumsum(counts)
+    counts = _count_bits(words)
+    starts, count = _sum_before(counts), jnp.sum(counts)
+    if size == 0 or x.ndim == 0:
+        return jnp.zeros((x.ndim, size), int), count
 
-    # A slot is filled from the first word that does not end at or before it.
-    slots = jnp.arange(size)
-    endings = jnp.zeros_like(slots).at[ends].add(1, mode="drop", indices_are_sorted=True)
-    word = jnp.minimum(jnp.cumsum(endings), len(words) - 1)
-    flat = word * _WORD + _nth_set_bit(words[word], slots - (ends - counts)[word])
+    slots = jnp.arange(size + -size % _WORD).reshape(-1, _WORD)
+    source = _source_words(starts, counts > 0, len(slots))
+    flat = source * _WORD + _nth_set_bit(_take(words, source), slots - _take(starts, source))
+    if x.ndim > 1:
+        flat = lax.platform_dependent(flat, cpu=_materialize, default=lambda flat: flat)
+    real = jnp.arange(size) < count
+    pairs = zip(_unravel(flat.ravel()[:size], x.shape), x.shape, strict=True)
+    return jnp.stack([jnp.where(real, index, length) for index, length in pairs]), count
 
+
+def _unravel(flat: jax.Array, shape: tuple[int, ...]) -> list[jax.Array]:
+    """`jnp.unravel_index` without its slow care for indices that are negative or too large."""
     indices = []
-    for length in reversed(x.shape):
+    for length in shape[:0:-1]:
         divisor = flat.dtype.type(max(length, 1))
-        indices.append(jnp.where(slots < ends[-1], lax.rem(flat, divisor), length))
+        indices.append(lax.rem(flat, divisor))
         flat = lax.div(flat, divisor)
-    return jnp.array(indices[::-1], int).reshape(x.ndim, size), ends[-1]
+    return [flat, *reversed(indices)]
+
+
+def _source_words(starts: jax.Array, occupied: jax.Array, rows: int) -> jax.Array:
+    """The word that fills each of `[rows, 32]` output slots, given where each word's run starts."""
+    # Of the words with n occupied ones before them, the last is itself occupied.
+    nth_occupied = jnp.zeros_like(starts).at[_sum_before(occupied)].max(jnp.arange(len(starts)))
+    # One bit for each slot, set where a run starts. Counting them numbers the runs.
+    bits = occupied.astype(np.uint32) << (starts % _WORD).astype(np.uint32)
+    marks = jnp.zeros(rows, np.uint32).at[starts // _WORD].add(bits, mode="drop")
+    marks_so_far = marks[:, None] << (_WORD - 1 - _lanes())
+    runs = _sum_before(_count_bits(marks))[:, None] + _count_bits(marks_so_far)
+    return _take(nth_occupied, jnp.maximum(runs - 1, 0))
 
 
 def _is_nonzero(x: jax.Array) -> jax.Array:
-    if jnp.iscomplexobj(x):
-        return _is_nonzero(x.real) | _is_nonzero(x.imag)
     if jnp.issubdtype(x.dtype, jnp.floating):
-        return sign_and_magnitude(x)[1] != 0
-    return x.astype(bool)
+        return ordinals(x) != 0
+    return x != x.dtype.type(0)
 
 
 def _pack(flags: jax.Array) -> jax.Array:
     """At least one word, with the first flag in the lowest bit."""
     rows = jnp.pad(flags, (0, -len(flags) % _WORD if len(flags) else _WORD)).reshape(-1, _WORD)
-    return jnp.sum(rows.astype(np.uint32) << jnp.arange(_WORD, dtype=np.uint32)[None], 1, np.uint32)
+    return jnp.sum(rows.astype(np.uint32) << _lanes(), 1, np.uint32)
 
 
 def _nth_set_bit(words: jax.Array, n: jax.Array) -> jax.Array:
     """The position of each word's set bit number `n`, counted from 0, by bisection."""
-    position = jnp.zeros_like(words)
-    for step in 16, 8, 4, 2, 1:
-        below = lax.population_count(words & ((1 << (position + step)) - 1)).astype(n.dtype)
-        position = jnp.where(below <= n, position + step, position)
-    return position.astype(n.dtype)
+    n, position = n.astype(np.uint32), jnp.zeros_like(words)
+    for width in 16, 8, 4, 2, 1:
+        below = lax.population_count(words & ((1 << width) - 1))
+        beyond = (below <= n).astype(np.uint32)
+        n, words, position = n - below * beyond, words >> width * beyond, position + width * beyond
+    return position.astype(int)
+
+
+def _materialize(array: jax.Array) -> jax.Array:
+    """XLA's CPU backend would compute `array` again for each axis, but not through a scatter."""
+    return array.at[0, 0].add(lax.optimization_barrier(jnp.zeros((), array.dtype)))
+
+
+def _lanes() -> jax.Array:
+    return jnp.arange(_WORD, dtype=np.uint32)[None]
+
+
+def _count_bits(words: jax.Array) -> jax.Array:
+    return lax.population_count(words).astype(int)
+
+
+def _sum_before(values: jax.Array) -> jax.Array:
+    return jnp.cumsum(values, dtype=int) - values.astype(int)
+
+
+def _take(values: jax.Array, indices: jax.Array) -> jax.Array:
+    return values.at[indices].get(mode="promise_in_bounds", wrap_negative_indices=False)

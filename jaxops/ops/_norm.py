@@ -32,7 +32,9 @@ def scaled_norm(leaves: Arrays, axes: Axes) -> Pair:
     """
     parts = [part for leaf in leaves for part in _real_parts(leaf)] or [jnp.zeros((), "float32")]
     varying = _sharding.varying_axes(*parts)
-    return _scaled_norm(parts, tuple(a for a in axes if a in varying or not _sharding.is_tracked(a)))
+    return _scaled_norm(
+        parts, tuple(a for a in axes if a in varying or not _sharding.is_tracked(a))
+    )
 
 
 def _real_parts(leaf: jax.Array) -> Arrays:
@@ -58,7 +60,9 @@ def _scaled_norm(parts: Arrays, axes: Axes) -> Pair:
             axis_names=set(explicit),
         )(*parts)
     total, scale = lax.platform_dependent(
-        parts, cpu=partial(_try_scales_in_turn, axes=axes), default=partial(_try_all_scales, axes=axes)
+        parts,
+        cpu=partial(_try_scales_in_turn, axes=axes),
+        default=partial(_try_all_scales, axes=axes),
     )
     if axes:  # shards may have chosen differently, so each offers its sum at all three scales
         ratios = _scales(total.dtype) / scale
@@ -90,9 +94,11 @@ def _slope(x: jax.Array, dx: jax.Array, smooth: Any, scale: Any, root: Any) -> j
 
 def _try_all_scales(parts: Arrays, axes: Axes) -> Pair:
     """Three sums in one pass. Accelerators wait on memory, not arithmetic, and dislike branches."""
+    dtype = _accumulator(parts)
     # The barrier keeps XLA from rewriting `(x * scale) ** 2` as `x**2 * scale**2`.
-    huge, _, tiny = lax.optimization_barrier(_scales(_accumulator(parts)))
-    return _choose(*_sums_of_squares(parts, (huge, None, tiny), axes))
+    huge, _, tiny = lax.optimization_barrier(_scales(dtype))
+    terms = [_squares(part, (huge, None, tiny), dtype) for part in parts]
+    return _choose(*(_count_once(column, parts, axes) for column in zip(*terms, strict=True)))
 
 
 def _try_scales_in_turn(parts: Arrays, axes: Axes) -> Pair:
@@ -101,14 +107,14 @@ def _try_scales_in_turn(parts: Arrays, axes: Axes) -> Pair:
     This is a loop because `vmap` turns a `cond` into running both branches.
     """
     dtype = _accumulator(parts)
-    partitioned = bool(_sharding.mesh_of(parts).auto_axes)
+    partitioned = _sharding.is_partitioned(*parts)
     arrays = parts if partitioned else _bundled(parts)
 
     def attempt(scale: Any) -> tuple[Any, Any, Any]:
         """The sum, the scale that it was taken at, and the scale that it should be taken at."""
         # Or XLA would widen each array once for all its uses, and keep that copy in memory.
-        pinned, scale = lax.optimization_barrier((arrays, scale))
-        [total] = _sums_of_squares(pinned, [scale], axes)
+        pinned, _ = lax.optimization_barrier((arrays, scale))
+        total = _count_once([_squares(x, [scale], dtype)[0] for x in pinned], arrays, axes)
         scale = dtype(1) if scale is None else scale
         return total, scale, jnp.where(scale == 1, _better_scale(total), scale)
 
@@ -155,15 +161,9 @@ def _choose(magnified: jax.Array, plain: jax.Array, shrunk: jax.Array) -> Pair:
     return jnp.where(scale > 1, magnified, jnp.where(scale < 1, shrunk, plain)), scale
 
 
-def _sums_of_squares(parts: Arrays, scales: Sequence[Any], axes: Axes) -> Arrays:
-    """This shard's sum at each scale. None stands for a scale of 1."""
-    dtype = _accumulator(parts)
-    terms = [_squares(part, scales, dtype) for part in parts]
-    return [_count_once(column, parts, axes) for column in zip(*terms, strict=True)]
-
-
 @partial(jax.jit, static_argnums=2)  # traced once for each shape, not for each leaf
 def _squares(x: jax.Array, scales: Sequence[Any], dtype: Any) -> Arrays:
+    """The sum of squares at each scale. None stands for 1."""
     x = x.astype(dtype)
     return [jnp.sum(jnp.square(x if scale is None else x * scale)) for scale in scales]
 

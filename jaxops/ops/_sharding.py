@@ -15,6 +15,11 @@ def mesh_of(arrays: Iterable[Any]) -> jax.sharding.AbstractMesh:
     return next((mesh for mesh in meshes if not mesh.empty), jax.sharding.get_abstract_mesh())
 
 
+def is_partitioned(*arrays: Any) -> bool:
+    """Whether the arrays are on a mesh that lets the compiler split them, in ways not known yet."""
+    return bool(mesh_of(arrays).auto_axes)
+
+
 def spec_of(array: Any) -> Axes:
     """For each axis of the array, the explicit mesh axes that split it."""
     return tuple(jax.typeof(array).sharding.spec)

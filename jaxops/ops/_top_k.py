@@ -10,8 +10,8 @@ from jax import lax
 from jax.typing import ArrayLike
 
 from jaxops.ops import _sharding
-from jaxops.ops._arguments import as_array, check_real, normalize_axis, static_integer
-from jaxops.ops._bits import sign_and_magnitude
+from jaxops.ops._arguments import as_array, check_real, normalize_axis, static_flag, static_integer
+from jaxops.ops._bits import ordinals
 
 _LARGEST_BLOCK = 32  # XLA's CPU backend splits a longer reduction, and stores what enters it
 _SMALLEST_BLOCK = 8
@@ -37,7 +37,8 @@ def top_k(
     >>> values.tolist(), indices.tolist()
     ([nan, 3.0, 3.0], [2, 1, 3])
     """
-    return _top_k(as_array(x, "x"), static_integer(k, "k"), static_integer(axis, "axis"), largest)
+    k, axis = static_integer(k, "k"), static_integer(axis, "axis")
+    return _top_k(as_array(x, "x"), k, axis, static_flag(largest, "largest"))
 
 
 def top_k_indices(x: ArrayLike, k: int, axis: int = -1, largest: bool = True) -> jax.Array:
@@ -122,7 +123,7 @@ def _search_rows(x: jax.Array, k: int, largest: bool) -> jax.Array:
     cutoff = _take(maxima, blocks[..., -1:])
 
     # In their order in the row, for the sake of ties. The ragged end is always a candidate.
-    starts = _take(blocks, _select(~blocks, k)) * block
+    starts = lax.sort(blocks, is_stable=False) * block
     candidates = starts[..., None] + lax.broadcasted_iota(jnp.int32, (*batch, k, block), x.ndim)
     rest = whole + lax.broadcasted_iota(jnp.int32, (*batch, length - whole), x.ndim - 1)
     candidates = jnp.concatenate([candidates.reshape(*batch, -1), rest], -1)
@@ -135,9 +136,7 @@ def _search_rows(x: jax.Array, k: int, largest: bool) -> jax.Array:
 def _keys(x: jax.Array, largest: bool) -> jax.Array:
     """Signed integers whose largest mark the entries that are wanted."""
     if jnp.issubdtype(x.dtype, jnp.floating):
-        negative, magnitude = sign_and_magnitude(x)
-        top = magnitude.dtype.type(jnp.iinfo(magnitude.dtype).max)
-        keys = jnp.where(jnp.isnan(x), top, jnp.where(negative, -magnitude, magnitude))
+        keys = ordinals(x)
     elif x.dtype.kind == "i":
         keys = x
     elif x.dtype.itemsize < 4:
@@ -159,7 +158,9 @@ def _select(keys: jax.Array, k: int) -> jax.Array:
         keys = keys.astype(jnp.int32)
         bits = jnp.where(keys < 0, keys ^ np.iinfo(np.int32).max, keys)
         rows = bits if bits.ndim <= 2 else bits.reshape(-1, bits.shape[-1])
-        return plainly(lax.bitcast_convert_type(rows, jnp.float32)).reshape(*keys.shape[:-1], k)
+        indices = plainly(lax.bitcast_convert_type(rows, jnp.float32))
+        # XLA no longer recognises a top-k once it has merged a later slice into it.
+        return lax.optimization_barrier(indices).reshape(*keys.shape[:-1], k)
 
     if keys.dtype.itemsize > 4:
         return plainly(keys)
@@ -167,4 +168,6 @@ def _select(keys: jax.Array, k: int) -> jax.Array:
 
 
 def _take(rows: jax.Array, indices: jax.Array) -> jax.Array:
-    return jnp.take_along_axis(rows, indices, -1, mode="promise_in_bounds", wrap_negative_indices=False)
+    return jnp.take_along_axis(
+        rows, indices, -1, mode="promise_in_bounds", wrap_negative_indices=False
+    )

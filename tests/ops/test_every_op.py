@@ -1,0 +1,111 @@
+"""What all the ops promise alike."""
+
+import inspect
+import os
+import subprocess
+import sys
+from functools import partial
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+import jaxops
+from jaxops import reference
+from tests.distributed import ROOT
+from tests.ops.cases import CALLS, assert_same, example
+
+every_op = pytest.mark.parametrize("call", CALLS.values(), ids=CALLS)
+
+
+def assert_close(actual, expected):
+    assert_same(actual, expected, ulps=8, floor=1)
+
+
+@every_op
+@pytest.mark.parametrize("dtype", ["float16", "bfloat16", "float32", "float64"])
+def test_matches_its_twin_and_keeps_the_dtype(call, dtype):
+    with jax.enable_x64(dtype == "float64"):
+        assert_close(call(jaxops, example(dtype)), call(reference, example(dtype)))
+
+
+@every_op
+def test_keeps_float32_when_64_bit_types_are_on(call, x64):
+    assert_close(jax.jit(partial(call, jaxops))(example()), call(reference, example()))
+
+
+@every_op
+def test_maps_over_a_batch(call):
+    xs = [example(seed=0), 1e-3 * example(seed=1)]
+    expected = jax.tree.map(lambda *rows: np.stack(rows), *(call(reference, x) for x in xs))
+    assert_close(jax.jit(jax.vmap(partial(call, jaxops)))(jnp.stack(xs)), expected)
+
+
+@pytest.mark.parametrize("dtype", ["bfloat16", "float32"])
+@every_op
+def test_traces_under_strict_promotion(call, dtype):
+    x = example(dtype)
+    with jax.numpy_rank_promotion("raise"), jax.numpy_dtype_promotion("strict"):
+        if call is CALLS["lstm"]:
+            w = jnp.ones((4, 5, 5), dtype)
+            call = lambda ops, x: ops.lstm(w, w, w, peepholes=w[0, :3], clip=1, lengths=[1] * 5)  # noqa: E731
+        jax.eval_shape(lambda x: jax.jvp(partial(call, jaxops), (x,), (x,)), x)
+
+
+@every_op
+@pytest.mark.parametrize("platform", ["cuda", "tpu"])
+def test_lowers_for_accelerators(call, platform):
+    exported = jax.export.export(jax.jit(partial(call, jaxops)), platforms=[platform])(example())
+    assert exported.platforms == (platform,)
+    assert "func.func" in exported.vjp().mlir_module()
+
+
+def test_accelerators_find_the_norm_without_a_loop():
+    def has_loop(platform):
+        exported = jax.export.export(jax.jit(jaxops.global_norm), platforms=[platform])(example())
+        return "stablehlo.while" in exported.mlir_module()
+
+    assert [has_loop(platform) for platform in ("cpu", "cuda", "tpu")] == [True, False, False]
+
+
+def test_the_accelerator_branches_match_the_twins(accelerator_branches):
+    for call in CALLS.values():
+        assert_close(call(jaxops, example()), call(reference, example()))
+
+
+@pytest.mark.accelerator
+@every_op
+@pytest.mark.parametrize("dtype", ["bfloat16", "float32"])
+def test_the_accelerator_agrees_with_the_cpu(call, dtype):
+    def value_and_derivative(x):
+        value, derivative = jax.jvp(partial(call, jaxops), (x,), (jnp.cos(x),))
+        return value, [d for d in jax.tree.leaves(derivative) if d.dtype != jax.dtypes.float0]
+
+    def on(device):
+        with jax.default_device(device):
+            return jax.jit(value_and_derivative)(jax.device_put(example(dtype), device))
+
+    assert_same(on(jax.devices()[0]), on(jax.devices("cpu")[0]), ulps=32, floor=1)
+
+
+@pytest.mark.parametrize("name", [name for name in reference.__all__ if name.islower()])
+def test_twins_take_the_same_arguments(name):
+    def parameters(module):
+        found = inspect.signature(getattr(module, name)).parameters.values()
+        return [(p.name, p.kind, p.default) for p in found]
+
+    assert parameters(reference) == parameters(jaxops)
+
+
+def test_importing_touches_no_device_and_loads_no_extra():
+    script = """
+import sys, jax, optax
+before = set(sys.modules)
+import jaxops
+jaxops.transforms.clip_by_global_norm(1.0), jaxops.passes, jaxops.reference
+print(*{name.split(".")[0] for name in set(sys.modules) - before} - sys.stdlib_module_names)
+"""
+    env = os.environ | {"JAX_PLATFORMS": "none"}  # so that asking for any device fails
+    loaded = subprocess.check_output([sys.executable, "-c", script], cwd=ROOT, env=env, text=True)
+    assert not {"compare", "gradcheck", "flax", "matplotlib", "torch"} & set(loaded.split())
