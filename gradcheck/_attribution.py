@@ -23,7 +23,7 @@ from gradcheck._lanes import (
 )
 from gradcheck._objective import Objective
 from gradcheck._probes import Elements
-from gradcheck._problem import Arrays
+from gradcheck._problem import Arrays, as_struct
 from jaxops import program
 from jaxops.program import PRODUCTS, Op, Proceed, is_inexact
 
@@ -79,7 +79,7 @@ def _shares(objective: Objective, element: Elements, step: float, trusted: set[s
     gated = program.trace(
         shortfalls,
         gates,
-        *jax.tree.map(_struct, [types, [types[leaf]] * 2, traced.jaxpr.out_avals]),
+        *jax.tree.map(as_struct, [types, [types[leaf]] * 2, traced.jaxpr.out_avals]),
     )
     sides = [element.moved(0, objective.point, side)[leaf] for side in (step, -step)]
     weights = [engine.widen(weight) for weight in objective.baseline.weights]
@@ -92,11 +92,6 @@ def _shares(objective: Objective, element: Elements, step: float, trusted: set[s
             worst = np.unravel_index(np.abs(amounts).argmax(), amounts.shape)
             shares.append(Share(op, tuple(map(int, worst)), float(amounts.sum())))
     return shares
-
-
-def _struct(aval: Any) -> jax.ShapeDtypeStruct:
-    sharding = None if aval.sharding.mesh.empty else aval.sharding
-    return jax.ShapeDtypeStruct(aval.shape, aval.dtype, sharding=sharding, weak_type=aval.weak_type)
 
 
 def _is_suspect(op: Op, trusted: set[str]) -> bool:

@@ -1,20 +1,21 @@
 """Name what makes a derivative differ from the differences."""
 
 import dataclasses
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from itertools import islice
 
 import numpy as np
 
 from gradcheck._attribution import Share, attribute
-from gradcheck._capture import capture
+from gradcheck._capture import Calls, capture
 from gradcheck._config import Config
 from gradcheck._judge import Verdicts
 from gradcheck._objective import Objective
 from gradcheck._probes import Elements
+from gradcheck._problem import Arrays, Problem
 from gradcheck._rounding import CUSTOM_RULES
 from gradcheck._rule_check import RuleCheck, call_as_problem, check_rule
-from jaxops.program import Op, is_inexact, is_users
+from jaxops.program import Op, bodies, is_inexact, is_users
 from jaxops.report import Finding, shortened
 
 SOLVER_TOLERANCE = "solver_tolerance"
@@ -47,7 +48,7 @@ def find_causes(
     findings = [
         f for share in islice(first_of_each.values(), _MOST_CAUSES) for f in search.explain(share)
     ]
-    findings = findings or list(search.wrong_rules(list(objective.problem.program.ops()), ()))
+    findings = findings or list(search.wrong_rules(objective.problem.program.ops(), ()))
     return list({(f.name, f.source): f for f in findings}.values())
 
 
@@ -74,7 +75,7 @@ class _Search:
         )
         if op.name == "stop_gradient":
             yield _stop_gradient(op, effect)
-        elif op.name in CUSTOM_RULES or op.name == "custom_linear_solve":
+        elif bodies(op) and op.name != "cond":
             yield from self._rule(share, effect)
         elif op.name in _MASKS:
             yield finding(
@@ -95,25 +96,23 @@ class _Search:
             )
 
     def _rule(self, share: Share, effect: str) -> Iterator[Finding]:
-        op, library = share.op, not is_users(str(share.op.definition).rpartition(":")[0])
+        op = share.op
         ops = self.objective.problem.program.ops()
-        inside = [inner for inner in ops if any(o.path == op.path for o in inner.ancestors)]
-        if library or op.name not in CUSTOM_RULES:
+        inside = [inner for inner in ops if any(outer.path == op.path for outer in inner.ancestors)]
+        if not _is_users_rule(op):
             # A solver differentiates the user's function with the user's rules.
-            culprits = list(
-                self.wrong_rules([o for o in inside if _is_users_rule(o)], share.iteration)
+            culprits = list(self.wrong_rules(inside, share.iteration))
+            stops = (
+                inner for inner in inside if inner.name == "stop_gradient" and inner.written_in
             )
-            stops = (o for o in inside if o.name == "stop_gradient" and o.written_in)
             if culprits := culprits or [_stop_gradient(stop, effect) for stop in stops]:
                 yield from culprits
                 return
-            if any(inner.name == "while" for inner in inside) and self._is_slight():
-                yield finding(
-                    SOLVER_TOLERANCE,
-                    op,
-                    "This solver is differentiated as if it were exact, and it stops short of "
-                    f"that. {effect} Tighten its tolerance, and check again.",
-                )
+            if (
+                any(inner.name in ("while", "scan") for inner in inside)
+                or op.name not in CUSTOM_RULES
+            ):
+                yield self._solver(op, effect)
                 return
         [checked] = self._check([op], share.iteration)
         if checked.faults or not checked.on_kink:
@@ -121,52 +120,47 @@ class _Search:
         else:
             yield _kink(op, effect)
 
-    def _is_slight(self) -> bool:
-        return (
-            abs(self.gap) < 0.01 * np.linalg.norm(self.objective.leaf_norms) / self.element.scale[0]
+    def _solver(self, op: Op, effect: str) -> Finding:
+        slope = np.linalg.norm(self.objective.leaf_norms) / self.element.scale[0]
+        return finding(
+            SOLVER_TOLERANCE if abs(self.gap) < 0.02 * slope else "solver",
+            op,
+            f"This solver is differentiated as if its answer were exact, and it is not. {effect} "
+            "Tighten its tolerance or give it more steps, and see that the problem meets its "
+            "assumptions, such as symmetry, under a perturbation.",
         )
 
-    def wrong_rules(self, ops: Sequence[Op], iteration: tuple[int, ...]) -> Iterator[Finding]:
-        """Check each custom rule among `ops` on its own, the user's first."""
-        distinct = {(op.source, op.function): op for op in ops if op.name in CUSTOM_RULES}
-        rules = sorted(distinct.values(), key=lambda op: not _is_users_rule(op))[:_MOST_RULES]
-        for op, checked in zip(rules, self._check(rules, iteration), strict=True):
+    def wrong_rules(self, ops: Iterable[Op], iteration: tuple[int, ...]) -> Iterator[Finding]:
+        """Check each of the user's rules among `ops` on its own."""
+        distinct = {(op.source, op.function): op for op in ops if _is_users_rule(op)}
+        rules = list(distinct.values())[:_MOST_RULES]
+        for op, checked in zip(rules, self._check(rules, iteration), strict=False):
             if checked.faults:
                 yield _wrong_rule(op, checked, iteration, "")
 
     def _check(self, ops: Sequence[Op], iteration: tuple[int, ...]) -> Iterator[RuleCheck]:
         """Check each op at its first call that the element reaches, by the arguments it reaches."""
         objective, engine = self.objective, self.objective.engine
-        limit = (
-            1
-            if len(ops) == 1 and not any(o.name == "while" for o in ops[0].ancestors)
-            else _CALLS_TRIED
-        )
-        base, moved = (
-            (
-                capture(
-                    objective.problem.program,
-                    [*point, *objective.fixed],
-                    ops,
-                    engine.rules(),
-                    iteration,
-                    limit,
-                )
-                for point in (objective.point, self.element.moved(0, objective.point, self.step))
+        loops = max(sum(o.name in ("scan", "while") for o in op.ancestors) for op in ops)
+        limit = 1 if loops == len(iteration) else _CALLS_TRIED
+
+        def calls_at(point: Arrays) -> list[Calls]:
+            inputs = point + objective.fixed
+            return capture(objective.problem.program, inputs, ops, engine.rules(), iteration, limit)
+
+        moved = self.element.moved(0, objective.point, self.step)
+        for op, calls, others in zip(ops, calls_at(objective.point), calls_at(moved), strict=True):
+            problems = (_moving_part(op, *pair) for pair in zip(calls, others, strict=False))
+            problem = next((problem for problem in problems if problem.variables), None)
+            yield (
+                check_rule(problem, objective.mode, engine, self.config) if problem else RuleCheck()
             )
-            if ops
-            else ([], [])
-        )
-        for op, calls, others in zip(ops, base, moved, strict=True):
-            result = RuleCheck([], on_kink=False)
-            for inputs, other in zip(calls, others, strict=False):
-                triples = zip(op.in_types, inputs, other, strict=True)
-                moving = [is_inexact(t) and not np.array_equal(a, b, True) for t, a, b in triples]
-                if any(moving):
-                    problem = call_as_problem(op, inputs, moving)
-                    result = check_rule(problem, objective.mode, engine, self.config)
-                    break
-            yield result
+
+
+def _moving_part(op: Op, inputs: Arrays, moved: Arrays) -> Problem:
+    triples = zip(op.in_types, inputs, moved, strict=True)
+    moving = [is_inexact(aval) and not np.array_equal(a, b, True) for aval, a, b in triples]
+    return call_as_problem(op, inputs, moving)
 
 
 def _is_users_rule(op: Op) -> bool:

@@ -65,7 +65,12 @@ def _check(
     declared = _surrogates.declared(problem.program, config.surrogates) if config.surrogates else []
     report = _Stage(_surrogates.straightened(problem, declared), mode, config, subject).run(compare)
     notes = [f"Taken as meant to differ: {listed(config.surrogates)}."] if declared else []
-    if not report and report.method and (control := _surrogates.step_control(problem.program)):
+    explained = any(finding.kind.startswith("custom_") for finding in report.findings)
+    if (
+        report.method
+        and not (report or explained)
+        and (control := _surrogates.step_control(problem.program))
+    ):
         held = _surrogates.straightened(problem, declared + control)
         if (again := _Stage(held, mode, config, subject).run(compare)) or report.status != "failed":
             report = again

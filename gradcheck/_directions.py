@@ -58,10 +58,11 @@ class _Sweep:
         """Compare along a direction. Only a `decisive` one has to reach a verdict."""
         judge = self._judge(direction)
         verdict = judge.examine(direction)
-        if verdict.kinked[0] and self.objective is self.original:
+        if verdict.kinked[0] and not self.outcome.beside_kink:
             # The slope along a line through many kinks says little, so check the point's corners
             # one by one, and everything else from a point beside it.
             self._check_corners()
+            self.outcome.beside_kink = True
             beside = self.original.direction(_LEVELS).moved(0, self.original.point, _OFF_KINK)
             self.objective = self.original.variant(point=beside)
             return self.follow(direction, decisive)

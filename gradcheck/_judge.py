@@ -105,7 +105,8 @@ class Judge:
     def ladder(self, probes: Probes) -> tuple[np.ndarray, np.ndarray, np.ndarray, np.ndarray]:
         """Steps, the change at each going up and going down, and the noise in those changes."""
         finest, coarsest = probes.scale_range
-        top = np.log2(coarsest / 8)
+        noisy = self.objective.roundoff > 1e-10
+        top = np.log2(coarsest * (2 if noisy else 1 / 8))
         bottom = np.minimum(np.log2(finest * self._finest_step), top - RUNGS + 1)
         rungs = int(np.clip((top - bottom).max() / 4 + 1, RUNGS, 4 * RUNGS))
         steps = 2 ** np.floor(np.linspace(np.floor(top), np.floor(bottom), rungs, axis=1))
@@ -130,7 +131,9 @@ class Judge:
         size = np.fmax(np.fmax(np.abs(analytic), np.abs(numeric)), self.typical / probes.scale)
         size = np.where(size < 1e-6 * swing, swing, size)  # at an optimum, all slopes are near zero
         if len(rows := self._beyond_error(verdicts)):
-            verdicts.error[rows] += self._unsteadiness(probes[rows])
+            unsteadiness = self._unsteadiness(probes[rows])
+            chaotic = unsteadiness > (swing + np.abs(numeric) + error)[rows]
+            verdicts.error[rows] += np.where(chaotic, np.inf, unsteadiness)
         seen = verdicts.error <= np.maximum(VISIBLE * size, self.slack)
         seen |= self._both_flat(verdicts)
         if isinstance(probes, Elements):
@@ -151,8 +154,8 @@ class Judge:
         kinked = jump > left.error + right.error + self._tolerance(left.slope, right.slope)
         # A kink too slight to be sure of is still no fault.
         error = error + np.where(side_error < error / VISIBLE, jump / 2, 0)
-        between = np.clip(analytic, *np.sort([left.slope, right.slope], axis=0))
-        slope, error = np.where(kinked, between, slope), np.where(kinked, side_error, error)
+        bound, bound_error = _nearest_between(analytic, left, right)
+        slope, error = np.where(kinked, bound, slope), np.where(kinked, bound_error, error)
 
         # Neighbouring steps do not agree with the derivative by chance, whatever finer ones say.
         tolerance = self._tolerance(analytic[:, None], central.slope)
@@ -169,7 +172,8 @@ class Judge:
 
     def _excuse(self, probes: Elements, verdicts: Verdicts, size: np.ndarray) -> None:
         """Widen errors by what rounded constants explain, and slopes by kinks that coincide."""
-        most = min(self.objective.roundoff_apart / VISIBLE, 0.05) * size
+        # Moving a constant can move a kink too, and that says nothing about rounding.
+        most = self.objective.roundoff_apart * np.where(verdicts.kinked, 8, 1 / VISIBLE) * size
         rows = self._beyond_error(verdicts)
         if len(near := rows[verdicts.gap[rows] <= most[rows]]):
             effect = self._rounding_effect(probes[near], verdicts[near])
@@ -222,6 +226,20 @@ class Judge:
     @property
     def _finest_step(self) -> float:
         return 512 * self.objective.engine.roundoff
+
+
+def _nearest_between(
+    analytic: np.ndarray, left: Estimate, right: Estimate
+) -> tuple[np.ndarray, np.ndarray]:
+    """The slope nearest to `analytic` from one side's to the other's, and its error."""
+    tight, loose = (
+        Estimate(*np.where(left.error <= right.error, *pair))
+        for pair in ((left, right), (right, left))
+    )
+    # One side may be far the less certain, as where it is vertical. It counts only near itself.
+    near_loose = np.abs(analytic - loose.slope) <= loose.error
+    nearest = np.clip(analytic, *np.sort([left.slope, right.slope], axis=0))
+    return nearest, np.where(near_loose, loose.error, tight.error)
 
 
 def _power_of_two(steps: np.ndarray) -> np.ndarray:

@@ -7,9 +7,9 @@ from typing import Any
 import jax
 
 from gradcheck._rounding import CUSTOM_RULES
-from jaxops.program import Op, Proceed, Program, Rule, bodies, evaluate
+from jaxops.program import HIGH_LEVEL, Op, Proceed, Program, Rule, bodies, evaluate
 
-_OWN_DERIVATIVE = (*CUSTOM_RULES, "custom_linear_solve")
+_OWN_DERIVATIVE = (*CUSTOM_RULES, "custom_linear_solve", HIGH_LEVEL)
 
 
 def has_own_derivative(op: Op) -> bool:

@@ -16,7 +16,7 @@ from gradcheck._rounding import (
     Wobble,
     constant_roundoff,
     float_types,
-    passes_floats,
+    rounds_floats,
     unit_roundoff,
 )
 from jaxops.program import Program
@@ -24,7 +24,6 @@ from jaxops.program import Program
 Gradient = list[np.ndarray]  # flat, one for each variable
 
 _NUDGE = 32  # roundoffs: enough to change how everything rounds, and nothing else
-_MAX_BALANCE = 2.0**40
 _PERIOD = 262_139  # of a direction's random factors: a prime, so that it lines up with no axis
 
 
@@ -62,7 +61,7 @@ class _Replay:
 
     @property
     def kept(self) -> list[Any]:
-        return [op for op in self.rules[0].kept.values() if passes_floats(op)]
+        return [op for op in self.rules[0].kept.values() if rounds_floats(op)]
 
     @cached_property
     def wobbled(self) -> Callable[..., Arrays]:
@@ -140,7 +139,7 @@ class Objective:
             ]
         )
         ratios = np.nan_to_num(responses.max() / responses, nan=1, posinf=1)
-        return 16.0 ** np.floor(np.log2(ratios.clip(1, _MAX_BALANCE)) / 4)
+        return 16.0 ** np.floor(np.log2(ratios.clip(1, self.engine.roundoff**-2)) / 4)
 
     def nudged(self, leaves: Iterable[int] | None = None, seed: int = 0) -> list[Arrays]:
         """Two points a few ulps away, in one random direction and so on one side of any kink."""

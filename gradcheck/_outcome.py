@@ -18,6 +18,8 @@ class Outcome:
     """For each variable covered, the smallest error in one element that would have shown."""
     doubt: str | None = None
     """Why directions gave no verdict."""
+    beside_kink: bool = False
+    """Whether directions met a kink at the point, and so were followed from beside it."""
     directions: list[Verdicts] = dataclasses.field(default_factory=list)
 
     def count(self, state: State) -> int:

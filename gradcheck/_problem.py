@@ -226,9 +226,13 @@ def _real_parts(array: Any) -> Arrays:
     return [array.real, array.imag]
 
 
-def _real_type(like: Any) -> jax.ShapeDtypeStruct:
-    weak = getattr(like, "weak_type", False)
-    return jax.ShapeDtypeStruct(like.shape, jnp.finfo(like.dtype).dtype, weak_type=weak)
+def as_struct(aval: Any) -> jax.ShapeDtypeStruct:
+    sharding = None if aval.sharding.mesh.empty else aval.sharding
+    return jax.ShapeDtypeStruct(aval.shape, aval.dtype, sharding=sharding, weak_type=aval.weak_type)
+
+
+def _real_type(like: jax.ShapeDtypeStruct) -> jax.ShapeDtypeStruct:
+    return like.update(dtype=jnp.finfo(like.dtype).dtype)
 
 
 def _joined(parts: Arrays) -> Any:

@@ -25,8 +25,9 @@ def float_types(ops: Iterable[Op]) -> list[Any]:
     return [t.dtype for op in ops for t in (*op.in_types, *op.out_types) if is_inexact(t)]
 
 
-def passes_floats(op: Op) -> bool:
-    return any(map(is_inexact, op.in_types)) and any(map(is_inexact, op.out_types))
+def rounds_floats(op: Op) -> bool:
+    """Whether an op of a fixed type rounds what the result may depend on. A sampler takes none."""
+    return any(map(is_inexact, op.in_types)) and bool(op.out_types)
 
 
 def constant_roundoff(function: Program, derivative: Program) -> float:
@@ -76,7 +77,7 @@ class Wobble(Rule):
     def apply(self, op: Op, inputs: Sequence[Any], proceed: Proceed) -> list[Any]:
         if self.constants is not None:
             inputs = list(map(self._constant, inputs, op.in_types))
-        if op.path not in self.kept or not passes_floats(op):
+        if op.path not in self.kept or not rounds_floats(op):
             return proceed(op, inputs)
         outputs = proceed(op, list(map(self._dithered, inputs, op.in_types)))
         return list(map(self._dithered, outputs, op.out_types))

@@ -12,7 +12,7 @@ from gradcheck._engine import Engine
 from gradcheck._judge import Judge, State, Verdicts
 from gradcheck._objective import Objective
 from gradcheck._probes import Direction, Elements
-from gradcheck._problem import Mode, Problem
+from gradcheck._problem import Mode, Problem, as_struct
 from gradcheck._sweep import sweep
 from jaxops.program import Op, is_inexact
 
@@ -22,26 +22,26 @@ _ALIKE = 1e-3
 
 @dataclasses.dataclass(frozen=True)
 class RuleCheck:
-    faults: list[str]
+    faults: Sequence[str] = ()
     """A phrase for each argument whose derivative is wrong."""
-    on_kink: bool
+    on_kink: bool = False
 
 
 def call_as_problem(op: Op, inputs: Sequence[Any], moving: Sequence[bool]) -> Problem:
     """One call of `op`, as a function of those inputs that are `moving`."""
     nothing, consts = np.zeros(0, int), op.params.get("num_consts", 0)
     selections = [None if moves and i >= consts else nothing for i, moves in enumerate(moving)]
-    types = [jax.ShapeDtypeStruct(t.shape, t.dtype, weak_type=t.weak_type) for t in op.in_types]
+    types = list(map(as_struct, op.in_types))
     values = [
-        np.asarray(value) if is_inexact(aval) else jax.numpy.asarray(value, aval.dtype)
+        value
+        if isinstance(value, jax.Array)
+        else np.asarray(value, None if is_inexact(aval) else aval.dtype)
         for value, aval in zip(inputs, types, strict=True)
     ]
     return Problem.of_arrays(op.bind, op.argument_names, values, selections, types)
 
 
 def check_rule(problem: Problem, mode: Mode, engine: Engine, config: Config) -> RuleCheck:
-    if not problem.variables:
-        return RuleCheck([], on_kink=False)
     config = Config(max_rel_error=config.max_rel_error, progress=False)
     objective = Objective(problem, problem.trace_derivative(mode), mode, engine, config.seed)
     objective = objective.doubled_back() if objective.is_scalar else objective
@@ -50,7 +50,7 @@ def check_rule(problem: Problem, mode: Mode, engine: Engine, config: Config) -> 
     for element, _ in outcome.each(State.WRONG):
         worst.setdefault(element.leaf, element)
     faults = [_describe(judge, element) for element in worst.values()]
-    return RuleCheck(faults, on_kink=outcome.count(State.ON_KINK) > 0)
+    return RuleCheck(faults, on_kink=outcome.beside_kink or outcome.count(State.ON_KINK) > 0)
 
 
 def _describe(judge: Judge, worst: Elements) -> str:

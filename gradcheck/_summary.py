@@ -52,7 +52,12 @@ def _verdict(
         return Finding(kind=kind, name="function", source=source, message=message)
 
     if wrong and (worst := outcome.worst()):
-        findings = find_causes(objective, *worst, config)
+        try:
+            findings = find_causes(objective, *worst, config)
+        except Exception as error:  # the verdict stands without its cause
+            if config.debug:
+                raise
+            findings = [general("mismatch", f"The search for the cause stopped at {error!r}.")]
         leaves = list(dict.fromkeys(row.path for row in wrong))
         if findings and all(finding.kind == SOLVER_TOLERANCE for finding in findings):
             return (
@@ -67,7 +72,11 @@ def _verdict(
         if not findings and not worst[1].numeric[0] and not config.single_step:
             message = f"{slopes}: rounding inside the function swallows small steps. Rescale it."
             return "inconclusive", "the function does not change", [general("undecided", message)]
-        cause = f", because of `{findings[0].name}`" if findings else ""
+        cause = (
+            f", because of `{findings[0].name}`"
+            if findings and findings[0].kind != "mismatch"
+            else ""
+        )
         findings = findings or [general("mismatch", f"{slopes}. No single op accounts for it.")]
         return "failed", f"{subject} by {listed(leaves, 3)} is wrong{cause}", findings
     if undecided := outcome.count(State.UNDECIDED) or outcome.doubt:
@@ -138,6 +147,8 @@ def _notes(
         yield f"Another {doubtful:,} differ at the first step, and were not looked at again."
     if kinks := outcome.count(State.ON_KINK):
         yield f"On a kink or tie, with a valid slope: {counted(kinks, 'element')}."
+    if outcome.beside_kink:
+        yield "The point is on kinks, so the directions were followed from just beside it."
     if objective.roundoff > objective.engine.roundoff:
         names = listed(dict.fromkeys(op.name for op in objective.kept))
         yield f"Ran in their own type, which limits the resolution: {names}."

@@ -9,7 +9,7 @@
 1.0
 """
 
-from jaxops.program._compat import scan_layout
+from jaxops.program._compat import HIGH_LEVEL, scan_layout
 from jaxops.program._control_flow import bodies
 from jaxops.program._interpreter import Proceed, Rule, evaluate, run_op
 from jaxops.program._op import Op
@@ -20,6 +20,7 @@ from jaxops.program._skeleton import Skeleton, is_inexact
 from jaxops.program._source import caller_line, is_users
 
 __all__ = [
+    "HIGH_LEVEL",
     "PRODUCTS",
     "EmulateProducts",
     "Op",

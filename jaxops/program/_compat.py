@@ -1,6 +1,6 @@
 """All that differs between JAX releases, or leans on the layout of JAX's own objects."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from functools import cache
 from typing import Any
 
@@ -13,6 +13,15 @@ _UNEXPORTED = """addupdate all_gather_invariant all_gather_reduced broadcast_to 
     ragged_dot_general random_gamma_grad reduce_scatter reshard unreduced_psum zeros_like
     unreduced_reduce_scatter vary_unreduced_cast vary_unreduced_cast_p reduced_vary_cast
     reduced_vary_cast_p"""
+
+
+HIGH_LEVEL = "call_hi_primitive"
+"""Stands for a function with its own rules, such as `ldexp` or `custom_root` by 0.12."""
+
+
+def expansion(primitive: core.Primitive) -> Callable[..., Any]:
+    """The function that a `HIGH_LEVEL` equation stands for."""
+    return primitive.to_lojax
 
 
 def closed(jaxpr: Any) -> core.ClosedJaxpr:
@@ -44,8 +53,18 @@ def definition(jaxpr: core.ClosedJaxpr) -> tuple[str, str]:
     return name, place
 
 
-def argument_names(jaxpr: core.ClosedJaxpr) -> list[str]:
-    return list(jaxpr.jaxpr.debug_info.arg_names or ())
+def argument_names(params: Mapping[str, Any]) -> list[str]:
+    """Those of a function with a custom rule. For a custom_vjp only its forward pass has them."""
+    holder = (
+        params.get("fwd_jaxpr_thunk") or params.get("jvp_jaxpr_fun") and params["call_jaxpr"].jaxpr
+    )
+    return list(holder and holder.debug_info.arg_names or ())
+
+
+def implementation(primitive: core.Primitive) -> Callable[..., Any] | None:
+    """The Python function behind a primitive, unless that only hands the primitive to XLA."""
+    impl = primitive.impl
+    return None if getattr(impl, "func", impl).__module__.startswith("jax.") else impl
 
 
 def frames(traceback: Any) -> Iterator[tuple[str, int, str]]:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from functools import partial
+from functools import lru_cache, partial
 from itertools import islice
 from typing import TYPE_CHECKING, Any
 
@@ -27,6 +27,9 @@ def bodies(op: Op) -> list[core.ClosedJaxpr]:
         return []
     params = op.params
     match op.name:
+        case _compat.HIGH_LEVEL:
+            arrays = all(type(t) is jax.core.ShapedArray for t in op.in_types + op.out_types)
+            found = [_expanded(op.eqn, op.site.x64)] if arrays else []
         case "cond":
             found = params["branches"]
         case "while":
@@ -36,6 +39,13 @@ def bodies(op: Op) -> list[core.ClosedJaxpr]:
         case _:
             found = [params["call_jaxpr"] if "call_jaxpr" in params else params["jaxpr"]]
     return [_compat.closed(jaxpr) for jaxpr in found]
+
+
+@lru_cache(maxsize=256)
+def _expanded(eqn: core.JaxprEqn, x64: bool) -> core.ClosedJaxpr:
+    expand = partial(_compat.expansion(eqn.primitive), **eqn.params)
+    with jax.enable_x64(x64), eqn.ctx.manager:
+        return jax.make_jaxpr(expand)(*(var.aval for var in eqn.invars))
 
 
 def _split(values: Sequence[Any], *sizes: int) -> list[Values]:
@@ -180,12 +190,17 @@ def _custom_jvp(op: Op, inputs: Values, replay: Replay) -> Values:
     return _derivatives.with_jvp_of(op, bodies(op)[0], inputs, replay)
 
 
+def _high_level(op: Op, inputs: Values, replay: Replay) -> Values:
+    return _custom_jvp(op, inputs, replay) if replay.rules and bodies(op) else op.bind(inputs)
+
+
 def _custom_vjp(op: Op, inputs: Values, replay: Replay) -> Values:
     return _derivatives.with_vjp_of(op, bodies(op)[0], inputs, replay)
 
 
 HANDLERS: dict[str, Callable[[Op, Values, Replay], Sequence[Any]]] = {
     **dict.fromkeys(("jit", "call", "closed_call", "eval_jaxpr", "composite"), _call),
+    _compat.HIGH_LEVEL: _high_level,
     "cond": _cond,
     "custom_jvp_call": _custom_jvp,
     "custom_linear_solve": _linear_solve,

@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 from jax.extend import core
 
 from jaxops.program import _compat, _source
@@ -81,14 +82,32 @@ class Op:
     @property
     def written_in(self) -> str | None:
         """The name of the user's function that asked JAX for this op, or None if a library did."""
-        frame = _source.user_frame(self.eqn.source_info.traceback)
+        frame = self._frame
         return frame.function if frame and frame.direct else None
 
     @property
     def traceback(self) -> Any:
         """The op's own, or for an op inside a library function that of the user's call."""
-        own = self.eqn.source_info.traceback
-        return own if _source.user_frame(own) or not self.parent else self.parent.traceback
+        return (
+            self.parent.traceback
+            if self.parent and not self._frame
+            else self.eqn.source_info.traceback
+        )
+
+    @property
+    def _frame(self) -> _source.Frame | None:
+        frame = _source.user_frame(self.eqn.source_info.traceback)
+        return frame if frame and not self._is_stale else None
+
+    @property
+    def _is_stale(self) -> bool:
+        """Whether a library's cached trace gave this op the traceback of some earlier caller."""
+        parent = self.parent
+        if parent and parent.name == "jit":
+            traceback = self.eqn.source_info.traceback
+            if _source.bypasses_library_function(traceback, *parent._callee):
+                return True
+        return bool(parent and parent._is_stale)
 
     @property
     def scope(self) -> str:
@@ -109,8 +128,7 @@ class Op:
     @property
     def argument_names(self) -> list[str]:
         """A name for each input: the called function's own, or else its position."""
-        jaxpr = self.params.get("call_jaxpr")
-        names = _compat.argument_names(_compat.closed(jaxpr)) if jaxpr else []
+        names = _compat.argument_names(self.params)
         count, consts = len(self.eqn.invars), self.params.get("num_consts", 0)
         names = ([""] * count + names)[-count:] if count else []
         return [name or str(index - consts) for index, name in enumerate(names)]
@@ -136,6 +154,10 @@ class Op:
     def bind(self, inputs: Sequence[Any]) -> list[Any]:
         """Run the equation as it is, under no rule."""
         primitive = self.eqn.primitive
+        if (
+            "call_jaxpr" in self.params
+        ):  # a custom rule was promised JAX arrays, not NumPy constants
+            inputs = [jnp.asarray(v) if _is_constant(v) else v for v in inputs]
         with self.eqn.ctx.manager:
             outputs = primitive.bind(*inputs, **primitive.get_bind_params(self.eqn.params))
         return list(outputs) if primitive.multiple_results else [outputs]
@@ -144,3 +166,7 @@ class Op:
         """Trace `function` as the program was traced, so that the user's rules see their types."""
         with jax.enable_x64(self.site.x64):
             return jax.make_jaxpr(function, return_shape=True)(*types)
+
+
+def _is_constant(value: Any) -> bool:
+    return not isinstance(value, jax.Array) and isinstance(jax.typeof(value), jax.core.ShapedArray)

@@ -16,8 +16,8 @@ from jaxops.program._interpreter import Proceed, Replay, Rule, evaluate
 from jaxops.program._op import Op
 from jaxops.program._skeleton import is_inexact
 
-# Their results are defined by the width: random floats are made from bits with a bitcast.
-_BIT_LEVEL = {"bitcast_convert_type", "nextafter", "rng_uniform"}
+# Their results are defined by the width: random floats are made from bits, by bitcast or rejection.
+_BIT_LEVEL = {"bitcast_convert_type", "random_gamma", "rng_uniform"}
 _ORDERINGS = {"eq", "ne", "lt", "le", "gt", "ge", "top_k"}
 
 
@@ -43,6 +43,8 @@ class Retype(Rule):
         narrows = any(jnp.finfo(aval.dtype).bits > self.dtype.itemsize * 8 for aval in floats)
         if narrows and op.draws_random_numbers:  # a dropout mask would change
             return op.bind(_as_traced(op, inputs))
+        if op.name == _compat.HIGH_LEVEL and (body := self._expanded(op)) is not None:
+            return _derivatives.with_jvp_of(op, body, inputs, Replay([self]))
         if bodies(op) or not floats or _orders_untouched_values(op, inputs):
             return proceed(op, inputs)
         if op.name == "reduce_precision" and not narrows:
@@ -82,6 +84,24 @@ class Retype(Rule):
                 changed[name] = self._combiner(op, value)
         return op.with_params(**changed) if changed else op
 
+    def _expanded(self, op: Op) -> core.ClosedJaxpr | None:
+        """A function traced anew in float64, so that one that works on bits keeps them all."""
+        if not self.x64 or not bodies(op):
+            return None
+        types = [t.update(dtype=self._target(t) or t.dtype) for t in op.in_types]
+
+        def expand(*inputs: Any) -> list[Any]:
+            outputs = _compat.expansion(op.eqn.primitive)(*inputs, **op.params)
+            return [
+                _cast(x, self._target(t) or t.dtype)
+                for x, t in zip(outputs, op.out_types, strict=True)
+            ]
+
+        try:
+            return jax.make_jaxpr(expand)(*types)
+        except (TypeError, ValueError):  # it holds programs that were traced for the old types
+            return None
+
     def _combiner(self, op: Op, jaxpr: Any) -> Any:
         """The scalar function that a scatter or a reduction carries, in the new type."""
         body = _compat.closed(jaxpr)
@@ -116,9 +136,9 @@ def _orders_untouched_values(op: Op, inputs: Sequence[Any]) -> bool:
 
 
 def _implementation(op: Op) -> core.ClosedJaxpr | None:
-    """The program behind another library's primitive, if that is written in JAX."""
-    impl = op.eqn.primitive.impl
-    if getattr(impl, "func", impl).__module__.startswith("jax.") or op.eqn.effects:
+    """The program behind a primitive that is itself written in JAX, as lineax's are."""
+    impl = _compat.implementation(op.eqn.primitive)
+    if impl is None or op.eqn.effects:
         return None
     if op.site.body == _derivatives.JVP and op.parent and op.parent.name == op.name:
         return None  # on tangents, it has to keep its own transpose rule

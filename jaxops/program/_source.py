@@ -46,6 +46,16 @@ def user_frame(traceback: Any) -> Frame | None:
     return None
 
 
+@lru_cache(maxsize=1 << 14)
+def bypasses_library_function(traceback: Any, name: str, definition: str) -> bool:
+    """Whether the function is a library's, and yet not on this traceback."""
+    file = definition.rpartition(":")[0]
+    on_stack = any(
+        (path, function) == (file, name) for path, _, function in _compat.frames(traceback)
+    )
+    return bool(file) and not is_users(file) and not on_stack
+
+
 def caller_line() -> str:
     """The `path:line` at which the user's code called into this library."""
     for frame, line in tracebacks.walk_stack(inspect.currentframe()):

@@ -64,6 +64,21 @@ def test_every_kind_of_op_keeps_its_gradient_when_rewritten_twice(wrapper):
     assert_close(gradient(program.trace(f, X).rewrite([]).rewrite([])), gradient(f))
 
 
+def test_a_custom_rule_gets_jax_arrays_for_the_programs_constants():
+    @jax.custom_vjp
+    def scale(x, table):
+        return x * table[0]
+
+    scale.defvjp(lambda x, t: (scale(x, t), t), lambda t, g: (g * t[jnp.argmax(g) * 0], None))
+
+    class Whole(program.Rule):
+        def apply(self, op, inputs, proceed):
+            return op.bind(inputs)
+
+    traced = program.trace(lambda x: scale(x, np.float32([3, 4])), X)
+    assert_close(jax.jit(jax.grad(lambda x: traced(x, rules=[Whole()]).sum()))(X), 3)
+
+
 def test_rules_reach_inside_shard_map():
     class Double(program.Rule):
         def apply(self, op, inputs, proceed):
@@ -119,6 +134,19 @@ def test_ops_know_the_users_line_even_in_a_library_function_traced_before():
     for traced in program.trace(f, X), program.trace(f, X).rewrite([]):
         sources = {op.source for op in traced.ops() if op.name in ("sqrt", "max", "div")}
         assert sources == {marked_line(f)}
+
+
+def test_a_library_function_first_traced_by_a_rule_keeps_no_line_from_then():
+    class Guard(program.Rule):
+        def apply(self, op, inputs, proceed):
+            return [jnp.nan_to_num(proceed(op, inputs)[0])]
+
+    def f(x):
+        return jnp.nan_to_num(x)  # here
+
+    x = jnp.ones(17)
+    program.trace(lambda x: -x, x).rewrite([Guard()])
+    assert {op.source for op in program.trace(f, x).ops()} == {marked_line(f)}
 
 
 def test_a_library_function_is_blamed_on_the_line_that_passed_it():

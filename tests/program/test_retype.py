@@ -32,6 +32,12 @@ EXACT = {
         lambda x: jnp.sin(lax.reduce_window(x, -jnp.inf, lax.max, (2,), (1,), "VALID")).sum()
     ),
     "qr": lambda x: jnp.linalg.qr(jnp.diag(x) + 1)[1],
+    "custom_root": lambda x: lax.custom_root(
+        lambda y: y**3 - x,
+        x,
+        lambda f, y: jnp.cbrt(y - f(y) + y**3 - y),
+        lambda g, y: y / g(y * 0 + 1),
+    ),
     "ref": through_a_ref,
     "lineax": lambda x: lineax.linear_solve(lineax.MatrixLinearOperator(jnp.diag(x) + 1), x).value,
 }
@@ -63,6 +69,13 @@ def test_dropout_masks_stay_the_same(dtype):
 
     args = jnp.ones(20_000), jax.random.key(0)
     np.testing.assert_array_equal(replayed(f, *args, dtype=dtype), f(*args))
+
+
+def test_a_rejection_sampler_gives_the_same_sample():
+    args = jax.random.key(0), jnp.abs(X) + 0.5
+    np.testing.assert_allclose(
+        replayed(jax.random.gamma, *args), jax.random.gamma(*args), rtol=1e-5
+    )
 
 
 def test_callbacks_and_kernels_run_at_their_own_width():
