@@ -7,9 +7,10 @@ import jax
 import numpy as np
 
 from gradcheck._objective import Baseline, Objective
+from gradcheck._patches import Patched, run_patched
 from gradcheck._probes import Elements, Probes
 
-_CACHE_BYTES = 32 << 20  # on a CPU, larger batches only leave the cache
+_CACHE_BYTES = 128 << 20  # on a CPU, larger batches only leave the cache
 _MAX_BATCH = 4096
 
 
@@ -24,10 +25,8 @@ class Batched:
         self.size = int(np.clip(memory // each, 1, min(evaluations, _MAX_BATCH)))
 
         def change(index: Any, step: Any, inputs: Sequence[Any], baseline: Any) -> tuple[Any, Any]:
-            base = inputs[leaf]
-            places = jax.numpy.arange(base.size).reshape(base.shape)
-            moved = [*inputs[:leaf], base + (places == index) * step, *inputs[leaf + 1 :]]
-            return Baseline(*baseline).change(traced.run(moved, engine.rules()))
+            moved = [*inputs[:leaf], Patched.moved(inputs[leaf], index, step), *inputs[leaf + 1 :]]
+            return Baseline(*baseline).change(run_patched(traced, moved, engine.rules()))
 
         baseline = jax.tree.map(engine.widen, list(vars(objective.baseline).values()))
         self.shared = objective.point + objective.fixed, baseline
