@@ -48,6 +48,7 @@ def backends(f: Callable[..., Any], *args: Any, **options: Unpack[Options]) -> R
     'cpu differs from cpu (float64) in 1 of 1 output: cancellation in `sub`.'
     """
     comparison, args = _comparison(f, *args, **options)
+    comparison.compile(args)
     return comparison.run(args)
 
 

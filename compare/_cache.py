@@ -4,8 +4,10 @@ Functions are always traced afresh, so a change in what one closes over is never
 """
 
 import dataclasses
+import os
 from collections.abc import Callable, Hashable
-from functools import lru_cache
+from concurrent.futures import Future, ThreadPoolExecutor
+from functools import cache, lru_cache
 from typing import Any
 
 import jax
@@ -27,6 +29,16 @@ def reusing(size: int) -> Callable[[Hashable, Callable[[], Any]], Any]:
     """A function `get(key, make)` that keeps the `size` latest results of `make` by key."""
     cached = lru_cache(size)(lambda entry: entry.payload())
     return lambda key, make: cached(_Keyed(key, make))
+
+
+def compiling(lowered: Any) -> Future[Any]:
+    """Compile in the background. XLA does so without the interpreter's lock."""
+    return _compilers().submit(lowered.compile)
+
+
+@cache
+def _compilers() -> ThreadPoolExecutor:
+    return ThreadPoolExecutor(min(os.cpu_count() or 1, 8), "compare-compile")
 
 
 def signature(op: Op) -> Hashable:

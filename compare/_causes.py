@@ -2,15 +2,14 @@
 
 import enum
 import math
-from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
 
 from compare import _primitives as primitives
+from compare._conditioning import sum_of_powers
 from compare._difference import Difference, eps, is_float, resolution, widened
-from compare._host import to_host
 from compare._kernels import Kernels
 from jaxops.program import PRODUCTS, Op
 
@@ -87,69 +86,73 @@ ADVICE = {
 }
 
 
-def why_it_differs(
-    op: Op, inputs: Sequence[Any], output: np.ndarray, made: Difference, sides: Sequence[Kernels]
-) -> Kind:
-    """The class of an error that `op` makes on identical inputs, beyond one rounding."""
-    base, other = sides
-    arrays = [to_host(value) for value in inputs]
-    if op.name == "scatter" and _repeats_an_index(arrays[1]):
+class Excess(NamedTuple):
+    """An error beyond one rounding, which an op makes on identical inputs."""
+
+    op: Op
+    inputs: list[np.ndarray]
+    dtype: np.dtype
+    """Of the output, on the coarser side."""
+    worst: Difference
+    in_norm: float
+
+
+def kind_of(excess: Excess, base: Kernels, other: Kernels) -> Kind:
+    op, inputs, dtype, worst, _ = excess
+    if op.name == "scatter" and _repeats_an_index(inputs[1]):
         return Kind.ORDER
-    if op.name in primitives.DECOMPOSITIONS and abs(made.relative - 2) < 0.01:
+    if op.name in primitives.DECOMPOSITIONS and abs(worst.relative - 2) < 0.01:
         return Kind.ORDER  # the sign of a vector
-    overridden = any(op.name in (side.backend.overrides or ()) for side in sides)
-    if op.name in ("argmax", "argmin", "sort", "top_k") and not is_float(output.dtype):
-        return Kind.FLIP if _has_ties(arrays[0], other.backend.dtype) else Kind.FAULT
-    if overridden:
+    if op.name in ("argmax", "argmin", "sort", "top_k") and not is_float(dtype):
+        return Kind.FLIP if _has_ties(inputs[0], other.backend.dtype) else Kind.FAULT
+    if any(op.name in (side.backend.overrides or ()) for side in (base, other)):
         return Kind.FAULT
-    retyped = str(base.backend.dtype) != str(other.backend.dtype)
-    floats = [array for array in arrays if is_float(array.dtype)]
-    narrow = other.backend.dtype or (output.dtype if is_float(output.dtype) else np.float32)
-    if retyped and not math.isfinite(made.absolute):
-        underflows = any(_flushes(array, narrow) for array in floats)
-        return (
-            Kind.UNDERFLOW if underflows and op.name in ("div", "log", "rsqrt") else Kind.OVERFLOW
-        )
-    if is_float(output.dtype) and abs(made.reference) < float(jnp.finfo(output.dtype).tiny):
-        if made.reference:
-            return Kind.UNDERFLOW
-    if retyped and op.name not in primitives.SUMS and any(_flushes(a, narrow) for a in floats):
+    if is_float(dtype) and 0 < abs(worst.reference) < float(jnp.finfo(dtype).tiny):
         return Kind.UNDERFLOW
-    if op.name in primitives.CASTS and retyped:
+    retyped = str(base.backend.dtype) != str(other.backend.dtype)
+    if op.name in primitives.SUMS and math.isfinite(worst.absolute):
+        return _in_sum(excess, base, base.may_round_products or other.may_round_products)
+    if retyped:
+        return _between_types(
+            excess, other.backend.dtype or (dtype if is_float(dtype) else np.float32)
+        )
+    is_slight = excess.in_norm < math.sqrt(eps(dtype))
+    return Kind.AMPLIFIED if primitives.is_opaque(op) and is_slight else Kind.FAULT
+
+
+def _between_types(excess: Excess, narrow: Any) -> Kind:
+    op, inputs, dtype, worst, _ = excess
+    floats = [array for array in inputs if is_float(array.dtype)]
+    flushes = any(_flushes(array, narrow) for array in floats)
+    if not math.isfinite(worst.absolute):
+        return Kind.UNDERFLOW if flushes and op.name in ("div", "log", "rsqrt") else Kind.OVERFLOW
+    if flushes:
+        return Kind.UNDERFLOW
+    if op.name in primitives.CASTS and is_float(dtype):
         return Kind.LOSSY_CAST
-    if primitives.is_discontinuous(op, output) and retyped:
+    if primitives.is_discontinuous(op, op.out_types[0]):
         return Kind.FLIP
-    if op.name in primitives.SUMS:
-        return _why_sums_differ(op, arrays, output, made, sides)
-    if retyped and op.name in primitives.ADDITIONS:
+    if op.name in primitives.ADDITIONS:
         return Kind.CANCELLATION
-    if retyped and any(_rounds(array, narrow) for array in floats):
-        return Kind.LOSSY_CAST  # of an argument or a constant, to the side's type
-    is_slight = made.relative < math.sqrt(eps(output.dtype))
-    return Kind.AMPLIFIED if retyped or (primitives.is_opaque(op) and is_slight) else Kind.FAULT
+    # An argument or a constant is rounded to the side's type on its way into the op.
+    return Kind.LOSSY_CAST if any(_rounds(array, narrow) for array in floats) else Kind.AMPLIFIED
 
 
-def _why_sums_differ(
-    op: Op, arrays: list[np.ndarray], output: np.ndarray, made: Difference, sides: Sequence[Kernels]
-) -> Kind:
-    base, other = sides
-    if not (is_float(output.dtype) and math.isfinite(made.absolute)):
-        return Kind.FAULT
-    magnitudes = [
-        np.abs(array).astype(array.dtype) if is_float(array.dtype) else array for array in arrays
-    ]
-    size = abs(to_host(base.run(op, magnitudes)[0])[made.index].item())
-    may_round_operands = any(side.may_round_products for side in sides) or not isinstance(
-        op.params.get("precision"), tuple | None
+def _in_sum(excess: Excess, base: Kernels, may_round_products: bool) -> Kind:
+    op, inputs, dtype, worst, in_norm = excess
+    unit, coarsest = eps(dtype), 2 * eps(jnp.bfloat16)
+    names_algorithm = not isinstance(op.params.get("precision"), tuple | None)
+    may_round = (
+        op.name in PRODUCTS and unit == eps(np.float32) and (may_round_products or names_algorithm)
     )
-    is_single = output.dtype in (np.float32, np.complex64)
-    if op.name in PRODUCTS and is_single and may_round_operands:
-        if eps(output.dtype) * size < made.absolute <= 2 * eps(jnp.bfloat16) * size:
-            return Kind.PRODUCT_PRECISION
-    if made.absolute <= 4 * eps(output.dtype) * size:
+    if may_round and 256 * unit < in_norm < coarsest:
+        return Kind.PRODUCT_PRECISION  # the usual case, which needs no further product
+    size = sum_of_powers(base, op, inputs, 1)[worst.index].item()
+    if may_round and unit * size < worst.absolute <= coarsest * size:
+        return Kind.PRODUCT_PRECISION
+    if worst.absolute <= 4 * unit * size:
         return Kind.CANCELLATION
-    fits_worst_case = made.absolute <= primitives.terms(op) * eps(output.dtype) * size
-    return Kind.STALL if fits_worst_case else Kind.FAULT
+    return Kind.STALL if worst.absolute <= primitives.terms(op) * unit * size else Kind.FAULT
 
 
 def _rounds(array: np.ndarray, dtype: Any) -> bool:

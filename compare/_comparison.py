@@ -1,7 +1,8 @@
 """A function, two sides and a tolerance, ready for any number of inputs."""
 
+import contextlib
 from collections.abc import Callable, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import wait
 from typing import Any
 
 import numpy as np
@@ -13,6 +14,7 @@ from compare._host import concrete, gathered
 from compare._noise import Noise
 from compare._report import Finding, Report, conclude
 from compare._side import Side
+from compare._stepwise import on_one_device
 from compare._tolerance import allow_for_noise, work_of
 from compare._verdict import Output, paired
 from jaxops.report import counted
@@ -48,12 +50,13 @@ class Comparison:
         self._works = work_of(self._program)
 
     def compile(self, args: Sequence[Any]) -> None:
-        """Compile both sides at once."""
-        inputs = self._program.inputs(*args)
-        with ThreadPoolExecutor() as pool:
-            jobs = [pool.submit(side.lower(inputs)) for side in self._sides]
-        for job in jobs:
-            job.result()
+        """Compile all that a call needs, on all cores."""
+        inputs = concrete(self._program.inputs(*args), or_shapes=True)
+        jobs = [job for side in self._sides for job in side.compile(inputs)]
+        if self._per_op:
+            with on_one_device(), contextlib.suppress(NotImplementedError):  # `run` reports it
+                jobs += [j for side in self._sides for j in side.kernels.compile_ahead(side.local)]
+        wait(jobs)
 
     def run(self, args: Sequence[Any]) -> Report:
         inputs = concrete(self._program.inputs(*args))

@@ -10,6 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 
 _PIECE = 1 << 16
+_ROW = 1 << 12
 _SAMPLE = 1 << 10
 
 
@@ -121,13 +122,24 @@ def norm(array: np.ndarray) -> float:
     """The Euclidean norm of the finite elements, safe from overflow and underflow."""
     flat = widened(array).ravel()
     flat = flat if flat.dtype.kind == "f" else np.abs(flat).astype(float)
-    with np.errstate(all="ignore"):
-        square = float(np.einsum("i,i", flat, flat))  # BLAS would wake threads that fight XLA's
-    if 1e-30 < square < math.inf:
-        return math.sqrt(square)
+    if (quick := _quick_norm(flat)) is not None:
+        return quick
     finite = flat[np.isfinite(flat)].astype(float)
     peak = float(np.abs(finite).max(initial=0))
     return peak and peak * math.sqrt(np.square(finite / peak).sum())
+
+
+def _quick_norm(flat: np.ndarray) -> float | None:
+    """None unless the squares are real and within range."""
+    if flat.dtype.kind == "f":
+        # In rows, because BLAS gives a long one to threads that then fight XLA's.
+        cut = flat.size - flat.size % _ROW
+        rows, rest = flat[:cut].reshape(-1, _ROW), flat[cut:]
+        with np.errstate(all="ignore"):
+            square = float(rest @ rest) + (cut and float(np.vecdot(rows, rows).sum()))
+        if 1e-30 < square < math.inf:
+            return math.sqrt(square)
+    return None if flat.any() else 0.0
 
 
 def typical(array: np.ndarray) -> float:
@@ -139,11 +151,11 @@ def typical(array: np.ndarray) -> float:
 
 
 def identical(reference: np.ndarray, candidate: np.ndarray) -> bool:
-    if reference.dtype != candidate.dtype:
-        return False
+    if reference is candidate or reference.dtype != candidate.dtype:
+        return reference is candidate
     bits = f"u{min(reference.dtype.itemsize, 8)}"
-    pieces = _pieces(reference.ravel().view(bits), candidate.ravel().view(bits), size=16 * _PIECE)
-    return all((a == b).all() for _, a, b in pieces)
+    a, b = reference.ravel().view(bits), candidate.ravel().view(bits)
+    return all((x == y).all() for _, x, y in _pieces(a, b))
 
 
 def relative_error(reference: np.ndarray, candidate: np.ndarray) -> float:
@@ -151,12 +163,14 @@ def relative_error(reference: np.ndarray, candidate: np.ndarray) -> float:
     if identical(reference, candidate):
         return 0.0
     distance = size = 0.0
-    for _, a, b in _pieces(reference, candidate):
-        error = errors(a, b)
-        if error.max() == math.inf:
-            return math.inf
-        distance, size = math.hypot(distance, norm(error)), math.hypot(size, norm(a))
-    return distance / size if size else float(distance > 0)
+    with np.errstate(all="ignore"):
+        for _, a, b in _pieces(reference, candidate):
+            step = _quick_norm(widened(b) - widened(a)) if is_float(a.dtype) else None
+            if step is None:
+                error = errors(a, b)
+                step = math.inf if error.max() == math.inf else norm(error)
+            distance, size = math.hypot(distance, step), math.hypot(size, norm(a))
+    return distance / size if size else distance if distance == math.inf else float(distance > 0)
 
 
 def measure(reference: np.ndarray, candidate: np.ndarray, tolerance: Tolerance) -> Difference:
@@ -189,9 +203,9 @@ def _ratio(error: float, size: float) -> float:
 
 
 def _pieces(
-    reference: np.ndarray, candidate: np.ndarray, size: int = _PIECE
+    reference: np.ndarray, candidate: np.ndarray
 ) -> Iterator[tuple[slice, np.ndarray, np.ndarray]]:
     a, b = reference.reshape(-1), candidate.reshape(-1)
-    for start in range(0, a.size, size):
-        where = slice(start, start + size)
+    for start in range(0, a.size, _PIECE):
+        where = slice(start, start + _PIECE)
         yield where, a[where], b[where]

@@ -86,8 +86,9 @@ def gathered(value: jax.Array) -> jax.Array:
         return to_device(value, jax.local_devices(backend="cpu")[0])
 
 
-def concrete(inputs: list[Any]) -> list[Any]:
-    if any(isinstance(value, jax.core.Tracer | jax.ShapeDtypeStruct) for value in inputs):
+def concrete(inputs: list[Any], or_shapes: bool = False) -> list[Any]:
+    refused = jax.core.Tracer if or_shapes else (jax.core.Tracer, jax.ShapeDtypeStruct)
+    if any(isinstance(value, refused) for value in inputs):
         raise TypeError(
             "This needs the arguments' values, but got tracers or `ShapeDtypeStruct`s. Call it "
             "outside `jit`, `grad` and `vmap`. `compare.prepare` takes shapes alone, and "

@@ -1,6 +1,7 @@
 """Run single ops as a backend would, with one compilation for all ops that are alike."""
 
 from collections.abc import Callable, Hashable, Mapping, Sequence
+from concurrent.futures import Future
 from functools import partial
 from typing import Any
 
@@ -10,10 +11,21 @@ import numpy as np
 from jax.extend import core
 
 from compare._backend import Backend
-from compare._cache import reusing, signature
+from compare._cache import compiling, reusing, signature
 from compare._difference import is_float
 from compare._host import to_device, to_host
-from jaxops.program import PRODUCTS, EmulateProducts, Op, Proceed, Retype, Rule, bodies, run_op
+from compare._primitives import steps_of
+from jaxops.program import (
+    PRODUCTS,
+    EmulateProducts,
+    Op,
+    Proceed,
+    Program,
+    Retype,
+    Rule,
+    bodies,
+    run_op,
+)
 
 _kernels = reusing(4096)
 
@@ -56,19 +68,50 @@ class Kernels:
         self.rules = rules_of(backend)
         self.may_round_products = bool(backend.matmul) or self.platform != "cpu"
         self._sharding = jax.sharding.SingleDeviceSharding(self.device)
-        self._by_equation: dict[core.JaxprEqn, Callable[..., list[Any]]] = {}
+        self._seen: set[Program] = set()
+        self._by_equation: dict[Any, Future[Callable[..., list[Any]]]] = {}
 
     def run(self, op: Op, inputs: Sequence[Any]) -> list[Any]:
         """The op's outputs, for inputs of any float type on any device."""
-        if op.eqn not in self._by_equation:
-            self._by_equation[op.eqn] = _kernels(
-                (signature(op), self.manner(op)), partial(self._kernel, op)
-            )
-        values = [self.receive(*pair) for pair in zip(inputs, op.in_types, strict=True)]
-        if any(isinstance(value, jax.Array) and value.committed for value in values):
-            return self._by_equation[op.eqn](*values)
-        with jax.default_device(self.device):
-            return self._by_equation[op.eqn](*values)
+        values = list(map(self.receive, inputs, op.in_types))
+        if not self.backend.jit and op.name in (self.backend.overrides or ()):
+            return run_op(op, values, self.rules)  # the user's function may need values
+        return self._kernel(op, tuple(value.dtype for value in values)).result()(*values)
+
+    def compile_ahead(self, program: Program) -> list[Future[Any]]:
+        """Start on the kernels that a walk is likely to need, on all cores."""
+        if program in self._seen:
+            return []
+        self._seen.add(program)
+        given = {*program.jaxpr.jaxpr.invars, *program.jaxpr.jaxpr.constvars}
+        for op in steps_of(program):
+            if op.name in (self.backend.overrides or ()) or any(
+                a.name == "cond" for a in op.ancestors
+            ):
+                continue
+            dtypes = [aval.dtype for aval in op.in_types]
+            for index, atom in enumerate(op.eqn.invars if self.backend.dtype else ()):
+                if isinstance(atom, core.Var) and atom not in given and is_float(dtypes[index]):
+                    dtypes[index] = self.backend.dtype
+            if not any(jnp.issubdtype(aval.dtype, jnp.complexfloating) for aval in op.in_types):
+                self._kernel(op, tuple(dtypes))
+        return list(self._by_equation.values())
+
+    def _kernel(self, op: Op, dtypes: tuple[Any, ...]) -> Future[Callable[..., list[Any]]]:
+        if (op.eqn, dtypes) not in self._by_equation:
+            key = signature(op), self.manner(op), self.device, dtypes
+            self._by_equation[op.eqn, dtypes] = _kernels(key, partial(self._compile, op, dtypes))
+        return self._by_equation[op.eqn, dtypes]
+
+    def _compile(self, op: Op, dtypes: Sequence[Any]) -> Future[Callable[..., list[Any]]]:
+        kernel = jax.jit(
+            lambda *inputs: run_op(op, inputs, self.rules),
+            in_shardings=self._sharding,
+            out_shardings=self._sharding,
+            compiler_options=dict(self.backend.compiler_options or {}),
+        )
+        types = map(jax.ShapeDtypeStruct, (aval.shape for aval in op.in_types), dtypes)
+        return compiling(kernel.lower(*types))
 
     def retyped(self, value: Any) -> Any:
         """An input or a loop's carry, in this backend's float type if it has one."""
@@ -82,13 +125,6 @@ class Kernels:
         same_cpu = self.device == other.device and self.platform == "cpu"
         return same_cpu and self.manner(op) == other.manner(op)
 
-    def _kernel(self, op: Op) -> Callable[..., list[Any]]:
-        kernel = partial(_run, op, self.rules)
-        if not self.backend.jit and op.name in (self.backend.overrides or ()):
-            return kernel  # the user's function may need values
-        options = dict(self.backend.compiler_options or {})
-        return jax.jit(kernel, compiler_options=options, keep_unused=True)
-
     def manner(self, op: Op) -> Hashable:
         """The settings of this backend that reach `op`."""
         backend, holds_ops = self.backend, bool(bodies(op))
@@ -97,7 +133,9 @@ class Kernels:
             backend.dtype and str(backend.dtype),
             ((holds_ops or op.name in PRODUCTS) and backend.matmul) or None,
             tuple((backend.compiler_options or {}).items()),
-            self if overridden else None,  # the user's function may change between comparisons
+            self.rules[-1]
+            if overridden
+            else None,  # the user's function may change between comparisons
         )
 
     def receive(self, value: Any, traced: Any) -> Any:
@@ -114,7 +152,3 @@ class Kernels:
 def as_array(value: Any, traced: Any) -> Any:
     """A literal or a constant of the program as a plain array."""
     return value if isinstance(value, jax.Array) else np.asarray(value, traced.dtype)
-
-
-def _run(op: Op, rules: Sequence[Rule], *inputs: Any) -> list[Any]:
-    return run_op(op, inputs, rules)

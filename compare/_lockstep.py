@@ -40,6 +40,7 @@ class Lockstep(Walk):
     def __init__(
         self, base: Kernels, other: Kernels, before_op: Callable[[Op, list[Pair]], object] | None
     ) -> None:
+        super().__init__(base, other)
         self.base, self.other, self.before_op = base, other, before_op
         self.suspects = Suspects(base, other)
         self.worst: dict[tuple[int, ...], Sighting] = {}
@@ -75,6 +76,10 @@ class Lockstep(Walk):
         if self.before_op:
             self.before_op(op, inputs)
         base = self.base.run(op, [pair.base for pair in inputs])
+        is_one_kernel = self.other.runs_like(self.base, op)
+        if is_one_kernel and all(pair.base is pair.other for pair in inputs):
+            self._record(Sighting(op, 0.0, 0.0))
+            return [Pair(value, value) for value in base]
         other = self.other.run(op, [pair.other for pair in inputs])
         source = max(
             (pair.drift for pair in inputs), key=lambda drift: drift.error, default=Drift()
@@ -84,7 +89,7 @@ class Lockstep(Walk):
         if not source.error:
             on_shared = base
         else:
-            on_shared = other if self.other.runs_like(self.base, op) else self.base.run(op, shared)
+            on_shared = other if is_one_kernel else self.base.run(op, shared)
         outputs = []
         for index, values in enumerate(zip(base, other, on_shared, strict=True)):
             expected, got, local = map(to_host, values)

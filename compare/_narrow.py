@@ -65,6 +65,7 @@ class _Fuse(Walk):
     """Defers the chosen ops, so that they compile as one and return no intermediate value."""
 
     def __init__(self, side: Side, paths: set[tuple[int, ...]] | None) -> None:
+        super().__init__(side.kernels)
         self.side, self.paths, self.shows = side, paths, False
         self.compiled: dict[tuple[int, ...], Op] = {}
         self._kernels: dict[Any, Callable[..., Any]] = {}

@@ -34,6 +34,7 @@ _POOL = 1 << 18
 class Past(enum.Flag):
     """What can make a value rightly far noisier than its type. Its users inherit these."""
 
+    NOTHING = 0
     VANISHED = enum.auto()  # a sum that is near zero
     DIFFERENTIATED = enum.auto()
     KINKED = enum.auto()  # a decision that rounding may flip
@@ -43,7 +44,7 @@ class Past(enum.Flag):
 class History(Notes):
     eps: float = 0.0
     """Of the coarsest type that the value has passed through."""
-    past: Past = Past(0)
+    past: Past = Past.NOTHING
 
     def __or__(self, other: "History") -> "History":
         return History(max(self.eps, other.eps), self.past | other.past)
@@ -77,6 +78,7 @@ class Noisy(NamedTuple):
 class Perturb(Walk):
     def __init__(self, dtypes: Sequence[Any], count: int, seed: int) -> None:
         self.kernels = Kernels(Backend("cpu:0", dtype="float64"))
+        super().__init__(self.kernels)
         self.coarsest = cache(partial(_coarsest, dtypes))
         self.count = count
         self.random = np.random.default_rng(seed)

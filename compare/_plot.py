@@ -7,6 +7,8 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from jaxops.report import figure
+
 if TYPE_CHECKING:
     from compare._report import Report
 
@@ -16,12 +18,7 @@ _LABELLED = 3
 def plot(report: Report, ax: Any) -> Any:
     if not report.ops:
         raise ValueError("This report has no per-op errors to draw: compare with `per_op=True`.")
-    try:
-        from matplotlib import pyplot, ticker
-    except ImportError as error:
-        raise ImportError("`plot` needs matplotlib: `pip install 'jaxops[plot]'`.") from error
-    if ax is None:
-        _, ax = pyplot.subplots(figsize=(8, 3.6), layout="constrained")
+    ax = ax or figure(8, 3.6).subplots()
     errors = np.array([(op.made, op.inherited) for op in report.ops])
     drawable = errors[np.isfinite(errors) & (errors > 0)]
     top = 10 * max(drawable.max(initial=0), 1e-8 if not drawable.size else 0)
@@ -55,7 +52,7 @@ def plot(report: Report, ax: Any) -> Any:
                 color="C3",
                 parse_math=False,
             )
-    ax.xaxis.set_major_locator(ticker.MaxNLocator(integer=True))
+    ax.locator_params(axis="x", integer=True)
     ax.set(xlabel="op, in the order of running", ylabel="relative error, in norm")
     ax.set_title(f"{report.candidate} against {report.reference}", fontsize="medium")
     ax.legend(loc="best", fontsize="small")

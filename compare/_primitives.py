@@ -1,9 +1,12 @@
 """How each primitive rounds. One that is not listed is taken to mix all of its input."""
 
 import math
+from functools import lru_cache
 from typing import Any
 
-from jaxops.program import PRODUCTS, Op, bodies, is_inexact
+import jax
+
+from jaxops.program import PRODUCTS, Op, Program, bodies, is_inexact
 
 
 def _names(text: str) -> frozenset[str]:
@@ -11,12 +14,12 @@ def _names(text: str) -> frozenset[str]:
 
 
 # Move or choose values, and never round them.
-EXACT = _names("""abs all_gather all_to_all bitcast_convert_type broadcast_in_dim broadcast_to clamp
-    complex concatenate conj copy cummax cummin device_put dynamic_slice dynamic_update_slice gather imag max min name
-    neg optimization_barrier pad pmax pmin ppermute pvary real reduce_max reduce_min
-    reduce_window_max reduce_window_min reshape reshard rev scatter scatter-max scatter-min
-    select_and_gather_add select_if_vmap select_n sharding_constraint slice sort split squeeze stack
-    stop_gradient tile top_k transpose unstack nonbatchable""")
+EXACT = _names("""abs bitcast_convert_type broadcast_in_dim clamp complex concatenate conj copy
+    cummax cummin device_put dynamic_slice dynamic_update_slice gather imag max maybe_set min name
+    neg nonbatchable nondifferentiable_backward optimization_barrier pad real reduce_max reduce_min
+    reduce_window_max reduce_window_min reshape rev scatter scatter-max scatter-min
+    select_and_gather_add select_if_vmap select_n slice sort split squeeze stack stop_gradient tile
+    top_k transpose unstack""")
 CASTS = _names("convert_element_type iota reduce_precision")
 ADDITIONS = _names("add add_any sub")
 # Correctly rounded, element by element.
@@ -45,7 +48,23 @@ def steps_into(op: Op) -> bool:
     """Whether to look at the ops inside this one, and not at it."""
     if op.name == "jit":
         return not op.draws_random_numbers
-    return op.name != "shard_map" and bool(bodies(op))
+    return bool(bodies(op))
+
+
+@lru_cache(maxsize=4)
+def steps_of(program: Program) -> list[Op]:
+    """The ops that a walk runs one by one."""
+    for op in program.ops():
+        if any(isinstance(aval, jax.ref.AbstractRef) for aval in op.in_types):
+            raise NotImplementedError(
+                f"The function uses a mutable array at {op.source}, so it cannot be run op by op "
+                "to estimate rounding or to find a cause. Set `atol` or `rtol` for a verdict."
+            )
+    return [
+        op
+        for op in program.ops()
+        if op.out_types and not steps_into(op) and all(map(steps_into, op.ancestors))
+    ]
 
 
 def terms(op: Op) -> int:

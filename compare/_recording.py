@@ -90,7 +90,10 @@ class Recording:
         tensors = {name: array.ravel().view(np.uint8) for name, array in self.arrays.items()}
         unfinished = self.path.with_name(f".{self.path.name}.{uuid.uuid4().hex}")
         try:
+            unfinished.touch()
+            usual_mode = unfinished.stat().st_mode  # safetensors makes its files private
             safetensors.numpy.save_file(tensors, unfinished, metadata)
+            unfinished.chmod(usual_mode)
             with unfinished.open("rb+") as file:
                 os.fsync(file.fileno())
             unfinished.replace(self.path)

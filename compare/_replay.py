@@ -15,7 +15,7 @@ from compare._backend import Backend, BackendLike, as_backend
 from compare._difference import errors, identical, is_float
 from compare._host import concrete, gathered, is_key, replicas, to_host
 from compare._kernels import Kernels
-from compare._primitives import steps_into
+from compare._primitives import steps_of
 from compare._recording import Recording, structure_of
 from compare._side import Side
 from compare._stepwise import Single
@@ -120,9 +120,8 @@ def _names(program: Program) -> dict[tuple[int, ...], str]:
     A name counts its namesakes, so that ops go unmatched where a line traces to more or fewer.
     """
     stems = {}
-    for op in program.ops():
-        is_run = not steps_into(op) and all(map(steps_into, op.ancestors))
-        if is_run and op.out_types and op.name not in _VIEWS and not any(map(is_key, op.out_types)):
+    for op in steps_of(program):
+        if op.name not in _VIEWS and not any(map(is_key, op.out_types)):
             file, _, line = op.source.rpartition(":")
             text = "" if op.source == program.site.source else linecache.getline(file, int(line))
             types = [f"{aval.dtype}{list(aval.shape)}" for aval in (*op.in_types, *op.out_types)]
@@ -161,7 +160,7 @@ class RecordedSide(Side):
             only = [f"`{p}` of shape {s}" for p, s in sorted(set(recorded) ^ set(traced))]
             raise recording.mismatch(f"only one of the two returns {only[0]}")
         names = _names(self.local)
-        self.has_every_op = set(recording.ops) <= set(names.values()) and bool(recording.ops)
+        self.has_every_op = set(recording.ops) == set(names.values())
         self.kernels = _RecordedKernels(self.backend, recording, names)
 
     @property
@@ -171,8 +170,8 @@ class RecordedSide(Side):
     def under(self, rule: Rule) -> None:
         return None
 
-    def lower(self, inputs: Sequence[Any]) -> Callable[[], object]:
-        return list
+    def compile(self, inputs: Sequence[Any]) -> list[Any]:
+        return []
 
     def run(self, inputs: Sequence[Any]) -> list[Any]:
         self.recording.arguments(*inputs)

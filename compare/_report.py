@@ -109,7 +109,7 @@ def _row(leaf: Leaf) -> tuple[Any, ...]:
 
 def finding_at(op: Op, kind: Kind, what: str, **details: Any) -> Finding:
     """Say what happened at `op`, and then what to do about it."""
-    where = dict(scope=op.scope, shapes=shapes_of(op), iteration=iteration_of(op))
+    where: Any = {"scope": op.scope, "shapes": shapes_of(op), "iteration": iteration_of(op)}
     message = f"{what} {ADVICE[kind]}"
     return Finding(
         kind=kind.value, name=op.name, source=op.source, message=message, **where, **details

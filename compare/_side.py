@@ -1,6 +1,8 @@
 """One function on one backend, run as a whole."""
 
+import contextlib
 from collections.abc import Callable, Sequence
+from concurrent.futures import Future
 from functools import cached_property, partial
 from typing import Any
 
@@ -9,7 +11,7 @@ import numpy as np
 from jax.extend import core
 
 from compare._backend import Backend
-from compare._cache import reusing, shape_of
+from compare._cache import compiling, reusing, shape_of
 from compare._difference import eps
 from compare._host import to_device
 from compare._kernels import Kernels
@@ -62,15 +64,18 @@ class Side:
     def run(self, inputs: Sequence[Any]) -> list[Any]:
         return self._in_context(self._function, inputs)
 
-    def lower(self, inputs: Sequence[Any]) -> Callable[[], object]:
-        """A function, for any thread, that compiles now what `run` would at its first call."""
-        return self._in_context(self._function.lower, inputs).compile if self.backend.jit else list
+    def compile(self, inputs: Sequence[Any]) -> list[Future[Any]]:
+        """Start to compile what `run` would compile at its first call."""
+        return (
+            [compiling(self._in_context(self._function.lower, inputs))] if self.backend.jit else []
+        )
 
     def _in_context(self, call: Callable[..., Any], inputs: Sequence[Any]) -> Any:
+        keeps_mesh = self._keeps_mesh or jax.sharding.get_abstract_mesh().empty
         with (
             self.program.precision(self.rules),
             jax.default_device(self.kernels.device),
-            jax.set_mesh(jax.sharding.get_mesh() if self._keeps_mesh else None),
+            contextlib.nullcontext() if keeps_mesh else jax.set_mesh(None),
         ):
             return call(*self.place(inputs))
 

@@ -1,7 +1,8 @@
 """Walk a program one op at a time, with concrete values."""
 
 import abc
-from collections.abc import Sequence
+import contextlib
+from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -11,6 +12,14 @@ from compare._kernels import Kernels, as_array
 from compare._primitives import steps_into
 from jaxops.program import Op, Proceed, Program, Rule, evaluate, scan_layout
 from jaxops.report import progress
+
+
+@contextlib.contextmanager
+def on_one_device() -> Iterator[None]:
+    """The settings under which kernels compile and run, whatever the user's are."""
+    cpu = jax.local_devices(backend="cpu")[0]
+    with jax.enable_x64(True), jax.set_mesh(None), jax.default_device(cpu), jax.debug_nans(False):
+        yield
 
 
 class Notes:
@@ -31,22 +40,14 @@ class Walk(Rule, abc.ABC):
 
     stepwise = True
 
+    def __init__(self, *sides: Kernels) -> None:
+        self.sides = sides
+
     def walk(self, program: Program, inputs: Sequence[Any], task: str) -> list[Any]:
         """Run `program`. Unlike `Program.run`, this hands the inputs over as they are."""
-        if stateful := next(
-            (op for op in program.ops() if any(map(_is_reference, op.in_types))), None
-        ):
-            raise NotImplementedError(
-                f"The function uses a mutable array at {stateful.source}, so it cannot be run op by "
-                "op to estimate rounding or to find a cause. Set `atol` or `rtol` for a verdict."
-            )
-        with (
-            jax.enable_x64(True),
-            jax.set_mesh(None),
-            jax.default_device(jax.local_devices(backend="cpu")[0]),
-            jax.debug_nans(False),
-            progress(task, None, " ops") as self._bar,
-        ):
+        with on_one_device(), progress(task, None, " ops") as self._bar:
+            for kernels in self.sides:
+                kernels.compile_ahead(program)
             outputs = evaluate(program.jaxpr, inputs, [self], program.site)
             return list(map(self._lifted, outputs, program.jaxpr.out_avals))
 
@@ -98,6 +99,7 @@ class Single(Walk):
     """A walk with one array for each value."""
 
     def __init__(self, kernels: Kernels) -> None:
+        super().__init__(kernels)
         self.kernels = kernels
 
     def walk(self, program: Program, inputs: Sequence[Any], task: str) -> list[Any]:
@@ -114,7 +116,3 @@ class Single(Walk):
 
     @abc.abstractmethod
     def run(self, op: Op, inputs: list[Any]) -> list[Any]: ...
-
-
-def _is_reference(aval: Any) -> bool:
-    return isinstance(aval, jax.ref.AbstractRef)

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from compare import _primitives as primitives
-from compare._causes import Kind, why_it_differs
+from compare._causes import Excess, Kind, kind_of
 from compare._conditioning import Measured, catastrophe, sum_of_powers
 from compare._difference import (
     Difference,
@@ -64,7 +64,8 @@ class Suspects(dict[tuple[str, str, Kind], Suspect]):
         mixes = op.name in primitives.SUMS or primitives.is_opaque(op)
         difference = measure(expected, got, Tolerance(mixes and rtol * typical(expected), rtol))
         if difference.outside:
-            kind = why_it_differs(op, inputs, got, difference, (self.base, self.other))
+            excess = Excess(op, list(map(to_host, inputs)), got.dtype, difference, seen.made)
+            kind = kind_of(excess, self.base, self.other)
         elif op.name in primitives.CASTS and not any(is_float(t.dtype) for t in op.in_types):
             kind = Kind.LOSSY_CAST
         elif op.name in primitives.ADDITIONS and _absorbs(inputs, seen.made * norm(expected)):

@@ -1,0 +1,207 @@
+"""Time `compare` beside just running both sides, and beside a plain op-by-op loop."""
+
+import multiprocessing
+import resource
+import sys
+from concurrent.futures import ProcessPoolExecutor
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+import compare
+from benchmarks.timing import duration, first_call, once, show, warm
+from examples import resnet, transformer
+from jaxops import program
+
+jax.config.update("jax_num_cpu_devices", 2)
+
+
+def gpt2():
+    params, _ = transformer.load_gpt2()
+    return transformer.logits, params, np.random.default_rng(0).integers(50257, size=(1, 128))
+
+
+def resnet18():
+    images = np.random.default_rng(0).normal(size=(4, 224, 224, 3))
+    return resnet.logits, resnet.load_resnet(18), images
+
+
+MODELS = {"GPT-2": gpt2, "ResNet-18": resnet18}
+
+
+def load(model):
+    f, *args = MODELS[model]()
+    return f, jax.device_put(args, jax.devices("cpu")[0])
+
+
+def second_device():
+    """The accelerator, or else another CPU device."""
+    return jax.devices()[1 if jax.default_backend() == "cpu" else 0]
+
+
+class PlainLoop(program.Rule):
+    """What a user would write: bind each equation on both sides, and call `np.allclose`."""
+
+    def apply(self, op, inputs, proceed):
+        first, second = (
+            zip(*(x if isinstance(x, tuple) else (x, x) for x in inputs), strict=True)
+            if inputs
+            else ((), ())
+        )
+        pairs = list(zip(op.bind(first), self.second(op, second), strict=True))
+        for pair in pairs:
+            np.allclose(*pair)
+        return pairs
+
+    def second(self, op, inputs):
+        return op.bind(inputs)
+
+
+class PlainLoopWithEmulation(PlainLoop):
+    def second(self, op, inputs):
+        return program.run_op(op, inputs, [program.EmulateProducts("tpu")])
+
+
+def plain_loop(f, args, rule, device):
+    traced = program.trace(f, *args)
+    pairs = list(
+        zip(jax.tree.leaves(args), jax.tree.leaves(jax.device_put(args, device)), strict=True)
+    )
+    return lambda: traced.run(pairs, [rule])
+
+
+def agreeing(model):
+    f, args = load(model)
+    jitted, moved = jax.jit(f), jax.device_put(args, second_device())
+    others = {
+        str(compare.Backend(second_device())): (second_device(), lambda: jitted(*moved)),
+        "eager": (compare.Backend("cpu", jit=False), lambda: f(*args)),
+    }
+    for name, (side, run) in others.items():
+        options = {"candidate": side}
+        with jax.default_matmul_precision("highest"):
+            check = compare.prepare(f, *args, **options)
+            assert check(*args), check(*args)
+            both, prepared, plain = warm(
+                lambda run=run: (jitted(*args), run()),
+                lambda check=check: check(*args).status,
+                lambda options=options: compare.backends(f, *args, **options).status,
+                seconds=2,
+            )
+        yield (
+            model,
+            name,
+            duration(both),
+            *(f"{duration(t)} ({t / both:.2f}x)" for t in (prepared, plain)),
+        )
+
+
+def op_by_op(model):
+    f, args = load(model)
+    sides = [
+        (second_device(), PlainLoop(), second_device()),
+        ("emulated-tpu", PlainLoopWithEmulation(), jax.devices("cpu")[0]),
+    ]
+    for side, rule, device in sides:
+        # The tolerance lets the outputs agree, so that only the op-by-op work is timed.
+        options = {"candidate": side, "per_op": True, "atol": 1e3}
+        firsts = (
+            first_call(lambda rule=rule, device=device: plain_loop(f, args, rule, device)()),
+            first_call(lambda options=options: compare.backends(f, *args, **options).status),
+        )
+        check = compare.prepare(f, *args, **options)
+        warms = warm(plain_loop(f, args, rule, device), lambda check=check: check(*args).status)
+        name = side if isinstance(side, str) else str(compare.Backend(side))
+        yield (
+            model,
+            name,
+            *(
+                text
+                for loop, ours in (warms, firsts)
+                for text in (duration(loop), f"{duration(ours)} ({loop / ours:.2f}x)")
+            ),
+        )
+
+
+def peak_bytes(model, side):
+    """Run in a process of its own. With no side, one eager run."""
+    f, args = load(model)
+    seconds = once(
+        lambda: compare.backends(f, *args, candidate=side, per_op=True).status if side else f(*args)
+    )
+    unit = 1 if sys.platform == "darwin" else 1024
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * unit, seconds
+
+
+def memory(model):
+    context = multiprocessing.get_context("spawn")
+    with ProcessPoolExecutor(1, context, max_tasks_per_child=1) as pool:
+        eager, _ = pool.submit(peak_bytes, model, None).result()
+        for side in "cpu:1", "emulated-tpu":
+            peak, seconds = pool.submit(peak_bytes, model, side).result()
+            yield (
+                model,
+                side,
+                f"{eager / 1e9:.2f} GB",
+                f"{peak / 1e9:.2f} GB ({peak / eager:.2f}x)",
+                duration(seconds),
+            )
+
+
+def long_scans():
+    def f(w, xs):
+        return jax.lax.scan(lambda h, x: (jnp.tanh(h @ w + x), None), xs[0], xs)[0]
+
+    compiles = []
+    jax.monitoring.register_event_duration_secs_listener(
+        lambda event, _, **__: compiles.append(event.endswith("backend_compile_duration"))
+    )
+    for steps in 100, 1000, 10_000:
+        args = jnp.eye(16) / 2, jnp.ones((steps, 16))
+        compiles.clear()
+        seconds = first_call(
+            lambda args=args: compare.backends(f, *args, candidate="cpu:1", per_op=True).status
+        )
+        yield f"{steps:,}", duration(seconds), sum(compiles)
+
+
+TABLES = {
+    "agree": (
+        agreeing,
+        "compare: the sides agree",
+        ["model", "cpu against", "running both", "prepared", "`backends`, warm"],
+    ),
+    "ops": (
+        op_by_op,
+        "compare: op by op",
+        [
+            "model",
+            "cpu against",
+            "plain loop, warm",
+            "prepared, warm",
+            "plain loop, first call",
+            "first call",
+        ],
+    ),
+    "memory": (
+        memory,
+        "compare: peak memory of the process, with `per_op=True`",
+        ["model", "cpu against", "one eager run", "compare", "time of the first call"],
+    ),
+}
+
+
+def main(only):
+    for key, (rows, title, headers) in TABLES.items():
+        models = [model for model in MODELS if model in only] or MODELS
+        if key in only or not only & {*TABLES, "scan"}:
+            show(title, headers, [row for model in models for row in rows(model)])
+    if "scan" in only or not only:
+        show(
+            "compare: a scan, op by op", ["steps", "first call", "compilations"], list(long_scans())
+        )
+
+
+if __name__ == "__main__":
+    main(set(sys.argv[1:]))
