@@ -72,7 +72,8 @@ ADVICE = {
     ),
     Kind.FUSION: (
         "A compiler may fuse a product into a sum, reorder sums or skip a rounding. Make the code "
-        "tolerate that, or put `jax.lax.optimization_barrier` between these ops."
+        "tolerate that, or put `jax.lax.optimization_barrier` between these ops. If rounding "
+        "cannot explain the size of the error, the compiler is at fault: try another release."
     ),
     Kind.FAULT: (
         "Rounding cannot explain this, so the kernel or the compiler is probably at fault. Check "

@@ -6,10 +6,12 @@ from concurrent.futures import wait
 from typing import Any
 
 import numpy as np
+from jax import lax
 
 from compare._causes import Kind
-from compare._diagnosis import Callback, Diagnosis, HighestPrecision, replica_finding, with_cure
+from compare._diagnosis import Callback, Diagnosis
 from compare._difference import Tolerance, errors, is_float, norm, widened
+from compare._findings import of_replicas, with_cure
 from compare._host import concrete, gathered
 from compare._noise import Noise
 from compare._report import Finding, Report, conclude
@@ -17,6 +19,7 @@ from compare._side import Side
 from compare._stepwise import on_one_device
 from compare._tolerance import allow_for_noise, work_of
 from compare._verdict import Output, paired
+from jaxops.program import PRODUCTS, Op, Proceed, Rule
 from jaxops.report import counted
 
 
@@ -81,7 +84,7 @@ class Comparison:
         notes += remarks(outputs)
         if self._program.follows_values:
             notes.append(
-                "The function branches in Python. Sides that are not eager took the path that the arguments take eagerly."
+                "The function branches in Python, so compiled sides kept to its eager path."
             )
         leaves = [output.leaf for output in outputs]
         return conclude(
@@ -102,13 +105,13 @@ class Comparison:
         """The findings, other fields of the report, and notes."""
         if _agree(outputs) and not self._per_op:
             return [], {}, []
-        diagnosis = Diagnosis(*self._sides, noise.inputs, self._before_op)
+        diagnosis = Diagnosis(self._sides, noise.inputs, self._before_op)
         details: dict[str, Any] = {"ops": diagnosis.op_errors()}
         if _agree(outputs):
-            return diagnosis.harmless_findings(), details, []
-        if finding := replica_finding(self._program, outputs):
+            return diagnosis.harmless(), details, []
+        if finding := of_replicas(self._program, outputs):
             return [finding], details, []
-        findings = diagnosis.findings(outputs, inputs)
+        findings = diagnosis.causes(outputs, inputs)
         if any(finding.kind == Kind.PRODUCT_PRECISION for finding in findings):
             findings = self._with_cure(findings, diagnosis.product_lines(), inputs, noise)
         details["nearer"], note = nearer_the_truth(outputs, noise)
@@ -119,14 +122,26 @@ class Comparison:
     ) -> list[Finding]:
         """Rerun with the highest precision at `lines`, unless that would take another machine."""
         sides = [
-            side.under(HighestPrecision(lines)) if side.kernels.may_round_products else side
+            side.under(_HighestPrecision(lines)) if side.kernels.may_round_products else side
             for side in self._sides
         ]
         if None in sides:
             return findings
         outputs = self._outputs(sides, inputs)
         self._allow_for(noise, outputs)
-        return [with_cure(finding, lines, _agree(outputs)) for finding in findings]
+        return [with_cure(finding, len(lines), _agree(outputs)) for finding in findings]
+
+
+class _HighestPrecision(Rule):
+    """Asks for full float32 products at some lines."""
+
+    def __init__(self, lines: set[str]) -> None:
+        self.lines = lines
+
+    def apply(self, op: Op, inputs: Sequence[Any], proceed: Proceed) -> list[Any]:
+        if op.name in PRODUCTS and op.source in self.lines:
+            op = op.with_params(precision=(lax.Precision.HIGHEST,) * 2)
+        return proceed(op, inputs)
 
 
 def _agree(outputs: Sequence[Output]) -> bool:

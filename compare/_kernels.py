@@ -67,7 +67,7 @@ class Kernels:
         self.platform = self.device.platform
         self.rules = rules_of(backend)
         self.may_round_products = bool(backend.matmul) or self.platform != "cpu"
-        self._sharding = jax.sharding.SingleDeviceSharding(self.device)
+        self._sharding = jax.sharding.make_single_device_sharding(self.device)
         self._seen: set[Program] = set()
         self._by_equation: dict[Any, Future[Callable[..., list[Any]]]] = {}
 

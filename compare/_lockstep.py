@@ -46,7 +46,7 @@ class Lockstep(Walk):
         self.worst: dict[tuple[int, ...], Sighting] = {}
         """For each op, its largest errors, and the run in which it makes the largest."""
         self.parted = False
-        """Whether the other side would have taken another branch, or left a loop at another time."""
+        """Whether the other side would have taken another branch or left a loop elsewhere."""
 
     def enter(self, inputs: Sequence[Any]) -> list[Pair]:
         """The program's inputs, rounded as the other side rounds them."""

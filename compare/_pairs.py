@@ -10,12 +10,12 @@ import numpy as np
 from compare._backend import Backend, BackendLike, as_backend
 from compare._causes import Kind
 from compare._comparison import Comparison, remarks
-from compare._diagnosis import maker_of
 from compare._difference import Tolerance, measure
+from compare._findings import of_output
 from compare._host import concrete, gathered
 from compare._noise import Noise
 from compare._options import Tolerances, tolerance_of
-from compare._report import Finding, Report, conclude, finding_at
+from compare._report import Finding, Report, conclude
 from compare._side import Side
 from compare._tolerance import UNKNOWN_WORK, Work, allow_for_noise, work_of
 from compare._verdict import Leaf, Output, paired
@@ -147,12 +147,8 @@ def _explained(
                 .findings
             ):
                 return findings
-    what = f"`{output.path}`, which this op returns, is {output.leaf.difference}."
-    return [
-        finding_at(
-            maker_of(sides[0].local, index), Kind.MISMATCH, what, difference=output.leaf.difference
-        )
-    ]
+    why = "The two functions differ in float64 too."
+    return [of_output(sides[0].local, index, output, Kind.MISMATCH, why)]
 
 
 class Trees:
@@ -194,7 +190,7 @@ class Trees:
         elif worst is None or worst.leaf.agrees:
             return []
         elif worst.leaf.difference is None:
-            what = f"`{worst.path}` has shape {worst.pair[1].shape} against the reference's {worst.pair[0].shape}."
+            what = f"`{worst.path}` has shape {worst.pair[1].shape}, not {worst.pair[0].shape}."
         else:
             what = f"`{worst.path}` is {worst.leaf.difference}."
         difference = None if self.unmatched or worst is None else worst.leaf.difference

@@ -5,11 +5,9 @@ import os
 from collections.abc import Sequence
 from typing import Any
 
-from compare._causes import ADVICE, Kind
 from compare._difference import Difference
 from compare._verdict import Leaf
 from jaxops import report
-from jaxops.program import Op
 from jaxops.report import Table, counted
 
 
@@ -94,52 +92,9 @@ def _row(leaf: Leaf) -> tuple[Any, ...]:
     name = leaf.path + (f" (replica {leaf.replica})" if leaf.replica else "")
     name = name if len(name) <= 48 else f"{name[:12]}...{name[-33:]}"
     if (worst := leaf.difference) is None:
-        return name, None, None, None, "shape", None, None
-    error, tolerance = f"{worst.absolute:.2g}", f"{worst.tolerance:.2g}"
-    return (
-        name,
-        list(worst.index),
-        worst.reference,
-        worst.candidate,
-        error,
-        tolerance,
-        f"{worst.outside:,}",
-    )
-
-
-def finding_at(op: Op, kind: Kind, what: str, **details: Any) -> Finding:
-    """Say what happened at `op`, and then what to do about it."""
-    where: Any = {"scope": op.scope, "shapes": shapes_of(op), "iteration": iteration_of(op)}
-    message = f"{what} {ADVICE[kind]}"
-    return Finding(
-        kind=kind.value, name=op.name, source=op.source, message=message, **where, **details
-    )
-
-
-def shapes_of(op: Op) -> str:
-    """`f32[2,3], f32[3] -> f32[2]`."""
-    inputs, outputs = (
-        ", ".join(aval.str_short(short_dtypes=True).lstrip("~") for aval in avals[:4])
-        + ", ..." * (len(avals) > 4)
-        for avals in (op.in_types, op.out_types)
-    )
-    return f"{inputs} -> {outputs}".strip()
-
-
-def iteration_of(op: Op) -> tuple[int, ...]:
-    return tuple(map(int, op.iteration))
-
-
-def situation(op: Op) -> str:
-    """`dot_general (f32[2], f32[2] -> f32[]) in Net/Dense_0, in iteration 3,`."""
-    parts = [f"`{op.name}` ({shapes_of(op)})"]
-    if "transpose(" in op.scope:
-        parts.append("in the backward pass")
-    if op.scope.replace("transpose(", "").replace("jvp(", "").replace("vmap(", "").strip(")/"):
-        parts.append(f"in {op.scope}")
-    if op.iteration:
-        parts.append(f"in iteration {', '.join(map(str, iteration_of(op)))}")
-    return " ".join(parts)
+        return name, None, None, None, "no match", None, None
+    figures = f"{worst.absolute:.2g}", f"{worst.tolerance:.2g}", f"{worst.outside:,}"
+    return name, list(worst.index), worst.reference, worst.candidate, *figures
 
 
 def conclude(

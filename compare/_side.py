@@ -34,7 +34,7 @@ class Side:
         self.rules = [*first, *self.kernels.rules]
         self._shardings = _per_array(backend.in_shardings, program.arguments, "in_shardings")
         self._out_shardings = _per_array(backend.out_shardings, program.results, "out_shardings")
-        self._device = jax.sharding.SingleDeviceSharding(self.kernels.device)
+        self._device = jax.sharding.make_single_device_sharding(self.kernels.device)
         # A mesh in the program is taken to be on JAX's default platform.
         self._keeps_mesh = backend.is_sharded or (
             not backend.is_pinned and self.kernels.platform == jax.default_backend()
