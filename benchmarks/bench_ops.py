@@ -59,7 +59,10 @@ def memory(compiled):
 def row(label, ours, peer, in_torch=None):
     """Times two jitted calls, each given as a function followed by its arguments."""
     programs = [(jax.jit(f).lower(*args).compile(), args) for f, *args in (ours, peer)]
-    mine, theirs = warm(*(partial(program, *args) for program, args in programs), seconds=0.4)
+    # Each runs back to back, as in a training loop: taken call by call, one would pay the page
+    # faults for memory that the other has just given back. Two turns each guard against drift.
+    turns = [[warm(partial(f, *args), seconds=0.15)[0] for f, args in programs] for _ in range(2)]
+    mine, theirs = map(min, zip(*turns, strict=True))
     space = memory(programs[0][0]) / memory(programs[1][0])
     times = [duration(mine), duration(theirs), f"{theirs / mine:.2f}x"]
     return [label, *times, f"{space:.2f}x", time_torch(in_torch)]
@@ -203,7 +206,11 @@ def bench_eager():
         "nonzero, no size": (partial(jaxops.nonzero, x), partial(jnp.nonzero, x)),
     }
     rows = [
-        [name, *map(duration, (*warm(*pair, seconds=0.2), *map(first_call, pair)))]
+        [
+            name,
+            *(duration(warm(run, seconds=0.1)[0]) for run in pair),
+            *(duration(first_call(run)) for run in pair),
+        ]
         for name, pair in pairs.items()
     ]
     headers = ["Work", "jaxops", "Peer", "jaxops, first call", "Peer, first call"]

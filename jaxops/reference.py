@@ -144,7 +144,8 @@ def lstm(
     """See `jaxops.lstm`."""
     del precision
     given = [_as_numpy(a) for a in (x, w, r, wb, rb, hidden, cell, peepholes) if a is not None]
-    dtype = jax.dtypes.result_type(*given, float)
+    wide = any(array.dtype == np.float64 for array in given)
+    dtype = np.float64 if wide else jax.dtypes.result_type(*given, float)
     backward = {"forward": [False], "reverse": [True], "bidirectional": [False, True]}[direction]
     x = _widened(x).swapaxes(0, 1) if batch_first else _widened(x)
     (steps, batch, features), count, size = x.shape, len(backward), np.shape(r)[-1]
@@ -211,8 +212,10 @@ def _leaves(tree: Any) -> list[Array]:
 
 
 def _as_numpy(value: Any) -> Array:
-    """In the dtype that JAX would give it, so that both twins see the same numbers."""
+    """Arrays keep their dtype. Python numbers get the one that JAX would give them."""
     array = np.asarray(value)
+    if any(hasattr(entry, "dtype") for entry in jax.tree.leaves(value)):
+        return array
     return _rounded(array, jax.dtypes.canonicalize_dtype(array.dtype))
 
 

@@ -62,11 +62,12 @@ def clamp(
 
 @partial(jax.jit, static_argnums=3)
 def _clamp(x: jax.Array, low: jax.Array | None, high: jax.Array | None, keep_nan: bool) -> Any:
+    x, low, high = jax.tree.map(jnp.asarray, (x, low, high))
     given = {name: a for name, a in (("x", x), ("min", low), ("max", high)) if a is not None}
     for name, array in given.items():
         check_real(array, name)
     try:
-        shape = np.broadcast_shapes(*(array.shape for array in given.values()))
+        shape = jnp.broadcast_shapes(*(array.shape for array in given.values()))
     except ValueError:
         shapes = ", ".join(f"`{name}` {array.shape}" for name, array in given.items())
         raise ValueError(f"The shapes do not broadcast together: {shapes}.") from None

@@ -90,13 +90,15 @@ def check_nonfinite(nonfinite: str) -> None:
 def clip(
     tree: Tree,
     name: str,
-    threshold: ArrayLike,
-    known_norm: ArrayLike | None,
+    threshold: Any,
+    known_norm: Any,
     nonfinite: Nonfinite,
     axis_name: AxisName,
 ) -> tuple[Tree, Outcome]:
     """Clip a tree that errors call `name`. The other arguments have been checked."""
     _check_leaves(tree, name)
+    # A Python integer would have to fit in int32.
+    threshold, known_norm = (float(x) if type(x) is int else x for x in (threshold, known_norm))
     return _clip(tree, threshold, known_norm, name, nonfinite, _as_axes(axis_name))
 
 
@@ -123,13 +125,18 @@ def _is_counted(leaf: jax.Array) -> bool:
     return leaf.dtype != jax.dtypes.float0
 
 
+def _as_jax(leaf: Any) -> jax.Array:
+    """`jit` does this too, but it can be switched off."""
+    return leaf if hasattr(leaf, "dtype") and not _is_counted(leaf) else jnp.asarray(leaf)
+
+
 def _scaled_norm(tree: Any, name: str, axes: Axes | None, kinds: Any) -> tuple[Any, Any]:
     """`_norm.scaled_norm` of a tree whose leaves must be of these kinds, or Python numbers."""
     leaves = []
     for path, leaf in jax.tree.leaves_with_path(tree):
         if not _is_counted(leaf):
             continue
-        if not (leaf.weak_type or jnp.issubdtype(leaf.dtype, kinds)):
+        if not (jax.typeof(leaf).weak_type or jnp.issubdtype(leaf.dtype, kinds)):
             raise TypeError(
                 f"`{name}{jax.tree_util.keystr(path)}` is {leaf.dtype}. "
                 "Cast it to a floating-point type, or replace it with None."
@@ -154,22 +161,40 @@ def _scaled_norm(tree: Any, name: str, axes: Axes | None, kinds: Any) -> tuple[A
 
 @partial(jax.jit, static_argnums=1)
 def _global_norm(tree: Any, axes: Axes | None) -> jax.Array:
-    root, scale = _scaled_norm(tree, "tree", axes, jnp.number)
-    return root / scale
+    tree = jax.tree.map(_as_jax, tree)
+    with _sharding.in_mesh_of(tree):
+        root, scale = _scaled_norm(tree, "tree", axes, jnp.number)
+        return root / scale
 
 
 @partial(jax.jit, static_argnums=(3, 4, 5))
 def _clip(
     tree: Tree, threshold: Any, known_norm: Any, name: str, nonfinite: str, axes: Axes | None
 ) -> tuple[Tree, Outcome]:
-    root, scale = _scaled_norm(tree, name, axes, jnp.inexact)
-    threshold = threshold.astype(root.dtype)
-    if known_norm is not None:
-        known_norm = known_norm.astype(root.dtype)
-        known = (known_norm != 0) & jnp.isfinite(root)
-        root, scale = jnp.where(known, known_norm, root), jnp.where(known, 1, scale)
+    tree = jax.tree.map(_as_jax, tree)
+    with _sharding.in_mesh_of(tree):
+        root, scale = _scaled_norm(tree, name, axes, jnp.inexact)
+        if known_norm is not None:
+            known_norm = jnp.asarray(known_norm, root.dtype)
+            known = (known_norm != 0) & jnp.isfinite(root)
+            root, scale = jnp.where(known, known_norm, root), jnp.where(known, 1, scale)
+        factors = _factors(root, scale, jnp.asarray(threshold, root.dtype), nonfinite)
+        clipped = jax.tree.map(lambda x: _rescale(x, factors) if _is_counted(x) else x, tree)
+        return clipped, Outcome(root / scale, factors.shrink, jnp.isfinite(root))
+
+
+class _Factors(NamedTuple):
+    """A leaf is kept, or shrunk to `x * first * second`, or else replaced with `0 * second`."""
+
+    keep: jax.Array
+    shrink: jax.Array
+    first: jax.Array
+    second: jax.Array
+
+
+def _factors(root: jax.Array, scale: jax.Array, threshold: jax.Array, nonfinite: str) -> _Factors:
     norm, finite = root / scale, jnp.isfinite(root)
-    valid = (threshold >= 0) & (jnp.isnan(root) | (root >= 0))
+    valid = (threshold >= 0) & ~(root < 0)
     keep = finite & valid & (norm <= threshold)
     shrink = finite & valid & ~keep
 
@@ -180,22 +205,18 @@ def _clip(
     second = _divide(jnp.where(shrink, threshold, 1), jnp.where(shrink, root * (first / scale), 1))
     second = jnp.where(finite, second, jnp.nan if nonfinite == "propagate" else 0)
     second = jnp.where(valid, second, jnp.nan)
-    # The barrier keeps XLA from compiling the lines above into the kernel of every leaf.
-    factors = lax.optimization_barrier((keep, shrink, first, second))
-    clipped = jax.tree.map(lambda x: _rescale(x, *factors) if _is_counted(x) else x, tree)
-    return clipped, Outcome(norm, shrink, finite)
+    # The barrier keeps XLA from compiling all this into the kernel of every leaf.
+    return lax.optimization_barrier(_Factors(keep, shrink, first, second))
 
 
 @jax.jit  # traced once for each shape, not for each leaf
-def _rescale(x: jax.Array, keep: Any, shrink: Any, first: Any, second: Any) -> jax.Array:
+def _rescale(x: jax.Array, factors: _Factors) -> jax.Array:
     x = x if jnp.issubdtype(x.dtype, jnp.inexact) else x.astype(float)
     if jnp.iscomplexobj(x):
-        return lax.complex(
-            *(_rescale(part, keep, shrink, first, second) for part in (x.real, x.imag))
-        )
-    scaled = x.astype(first.dtype) * first
-    scaled = lax.select(shrink, scaled, jnp.zeros_like(scaled)) * second
-    return lax.select(keep, x, scaled.astype(x.dtype))  # times 1 would flush subnormals
+        return lax.complex(_rescale(x.real, factors), _rescale(x.imag, factors))
+    scaled = x.astype(factors.first.dtype) * factors.first
+    scaled = lax.select(factors.shrink, scaled, jnp.zeros_like(scaled)) * factors.second
+    return lax.select(factors.keep, x, scaled.astype(x.dtype))  # times 1 would flush subnormals
 
 
 @jax.custom_jvp

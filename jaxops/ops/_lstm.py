@@ -150,7 +150,7 @@ def _lstm(
     passes: tuple[_recurrence.Options, ...],
     batch_first: bool,
 ) -> tuple[jax.Array, jax.Array, jax.Array]:
-    bidirectional = len(passes) == 2
+    arrays, bidirectional = jax.tree.map(jnp.asarray, arrays), len(passes) == 2
     _check_shapes(arrays, bidirectional, batch_first)
 
     def layer(arrays: dict[str, jax.Array], lengths: Any, clip: Any) -> Any:
@@ -195,7 +195,7 @@ def _one_direction(
         r=lax.collapse(arrays["r"].astype(dtype).swapaxes(0, 1), 1),
         bias=(or_zeros("wb", (4, size), wide) + or_zeros("rb", (4, size), wide)).ravel(),
         peepholes=arrays["peepholes"].astype(wide) if "peepholes" in arrays else None,
-        clip=None if clip is None else clip.astype(wide),
+        clip=None if clip is None else jnp.asarray(clip, wide),
     )
     shape = (x.shape[1], size)
     start = _recurrence.State(or_zeros("hidden", shape, dtype), or_zeros("cell", shape, wide))

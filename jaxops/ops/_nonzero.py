@@ -13,6 +13,7 @@ from jaxops.ops._arguments import as_array, static_integer
 from jaxops.ops._bits import ordinals
 
 _WORD = 32
+_FEW = 256  # elements: up to here, packing them costs more than it saves
 
 
 def nonzero(x: ArrayLike, size: int | None = None) -> tuple[jax.Array, jax.Array]:
@@ -53,6 +54,7 @@ def nonzero(x: ArrayLike, size: int | None = None) -> tuple[jax.Array, jax.Array
 
 @partial(jax.jit, static_argnums=1)
 def _nonzero(x: jax.Array, size: int) -> tuple[jax.Array, jax.Array]:
+    x = jnp.asarray(x)
     if size < 0:
         raise ValueError(f"`size` must be zero or positive, not {size}.")
     if x.size > jnp.iinfo(jnp.result_type(int)).max:
@@ -64,21 +66,41 @@ def _nonzero(x: jax.Array, size: int) -> tuple[jax.Array, jax.Array]:
 
 
 def _find(x: jax.Array, size: int) -> tuple[jax.Array, jax.Array]:
-    """Works on words of 32 flags, so that scans and scatters see a 32nd of the elements."""
-    words = _pack(_is_nonzero(x).ravel())
-    counts = _count_bits(words)
-    starts, count = _sum_before(counts), jnp.sum(counts)
-    if size == 0 or x.ndim == 0:
-        return jnp.zeros((x.ndim, size), int), count
-
-    slots = jnp.arange(size + -size % _WORD).reshape(-1, _WORD)
-    source = _source_words(starts, counts > 0, len(slots))
-    flat = source * _WORD + _nth_set_bit(_take(words, source), slots - _take(starts, source))
-    if x.ndim > 1:
+    floating = jnp.issubdtype(x.dtype, jnp.floating)
+    flags = (ordinals(x) != 0 if floating else x != x.dtype.type(0)).ravel()
+    flat, count = (_compact if x.size <= _FEW else _compact_by_words)(flags, size)
+    if x.ndim == 0:
+        return jnp.zeros((0, size), int), count
+    if x.ndim > 1 and size > _FEW:
         flat = lax.platform_dependent(flat, cpu=_materialize, default=lambda flat: flat)
     real = jnp.arange(size) < count
-    pairs = zip(_unravel(flat.ravel()[:size], x.shape), x.shape, strict=True)
+    pairs = zip(_unravel(flat[:size], x.shape), x.shape, strict=True)
     return jnp.stack([jnp.where(real, index, length) for index, length in pairs]), count
+
+
+def _compact(flags: jax.Array, size: int) -> tuple[jax.Array, jax.Array]:
+    """The positions of the true flags, followed by junk up to `size`, and their number."""
+    # Of the flags that have n true ones before them, the last is itself true.
+    positions = jnp.zeros(size, int).at[_sum_before(flags)].max(jnp.arange(len(flags)), mode="drop")
+    return positions, jnp.sum(flags, dtype=int)
+
+
+def _compact_by_words(flags: jax.Array, size: int) -> tuple[jax.Array, jax.Array]:
+    """The same with 32 flags to a word, so that scans and scatters have a 32nd of the work."""
+    words = _pack(flags)
+    counts = _count_bits(words)
+    starts, occupied = _sum_before(counts), counts > 0
+    slots = jnp.arange(size + -size % _WORD).reshape(-1, _WORD)
+
+    # Each occupied word fills a run of output slots. Counting the runs' starts, which are kept as
+    # one bit for each slot, tells every slot which word is its own.
+    bits = occupied.astype(np.uint32) << (starts % _WORD).astype(np.uint32)
+    marks = jnp.zeros(len(slots), np.uint32).at[starts // _WORD].add(bits, mode="drop")
+    marks_so_far = marks[:, None] << (_WORD - 1 - _lanes())
+    runs = _sum_before(_count_bits(marks))[:, None] + _count_bits(marks_so_far)
+    source = _take(_compact(occupied, len(words))[0], jnp.maximum(runs - 1, 0))
+    bit = _nth_set_bit(_take(words, source), slots - _take(starts, source))
+    return (source * _WORD + bit).ravel(), jnp.sum(counts)
 
 
 def _unravel(flat: jax.Array, shape: tuple[int, ...]) -> list[jax.Array]:
@@ -91,27 +113,9 @@ def _unravel(flat: jax.Array, shape: tuple[int, ...]) -> list[jax.Array]:
     return [flat, *reversed(indices)]
 
 
-def _source_words(starts: jax.Array, occupied: jax.Array, rows: int) -> jax.Array:
-    """The word that fills each of `[rows, 32]` output slots, given where each word's run starts."""
-    # Of the words with n occupied ones before them, the last is itself occupied.
-    nth_occupied = jnp.zeros_like(starts).at[_sum_before(occupied)].max(jnp.arange(len(starts)))
-    # One bit for each slot, set where a run starts. Counting them numbers the runs.
-    bits = occupied.astype(np.uint32) << (starts % _WORD).astype(np.uint32)
-    marks = jnp.zeros(rows, np.uint32).at[starts // _WORD].add(bits, mode="drop")
-    marks_so_far = marks[:, None] << (_WORD - 1 - _lanes())
-    runs = _sum_before(_count_bits(marks))[:, None] + _count_bits(marks_so_far)
-    return _take(nth_occupied, jnp.maximum(runs - 1, 0))
-
-
-def _is_nonzero(x: jax.Array) -> jax.Array:
-    if jnp.issubdtype(x.dtype, jnp.floating):
-        return ordinals(x) != 0
-    return x != x.dtype.type(0)
-
-
 def _pack(flags: jax.Array) -> jax.Array:
-    """At least one word, with the first flag in the lowest bit."""
-    rows = jnp.pad(flags, (0, -len(flags) % _WORD if len(flags) else _WORD)).reshape(-1, _WORD)
+    """Words with the first flag in the lowest bit."""
+    rows = jnp.pad(flags, (0, -len(flags) % _WORD)).reshape(-1, _WORD)
     return jnp.sum(rows.astype(np.uint32) << _lanes(), 1, np.uint32)
 
 
@@ -127,7 +131,7 @@ def _nth_set_bit(words: jax.Array, n: jax.Array) -> jax.Array:
 
 def _materialize(array: jax.Array) -> jax.Array:
     """XLA's CPU backend would compute `array` again for each axis, but not through a scatter."""
-    return array.at[0, 0].add(lax.optimization_barrier(jnp.zeros((), array.dtype)))
+    return array.at[0].add(lax.optimization_barrier(jnp.zeros((), array.dtype)))
 
 
 def _lanes() -> jax.Array:

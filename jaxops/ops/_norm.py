@@ -32,9 +32,8 @@ def scaled_norm(leaves: Arrays, axes: Axes) -> Pair:
     """
     parts = [part for leaf in leaves for part in _real_parts(leaf)] or [jnp.zeros((), "float32")]
     varying = _sharding.varying_axes(*parts)
-    return _scaled_norm(
-        parts, tuple(a for a in axes if a in varying or not _sharding.is_tracked(a))
-    )
+    split = tuple(axis for axis in axes if axis in varying or not _sharding.is_tracked(axis))
+    return _scaled_norm(parts, split)
 
 
 def _real_parts(leaf: jax.Array) -> Arrays:
@@ -115,7 +114,7 @@ def _try_scales_in_turn(parts: Arrays, axes: Axes) -> Pair:
         # Or XLA would widen each array once for all its uses, and keep that copy in memory.
         pinned, _ = lax.optimization_barrier((arrays, scale))
         total = _count_once([_squares(x, [scale], dtype)[0] for x in pinned], arrays, axes)
-        scale = dtype(1) if scale is None else scale
+        scale = jnp.ones_like(total) if scale is None else scale
         return total, scale, jnp.where(scale == 1, _better_scale(total), scale)
 
     # XLA's fastest kernel is for unscaled squares, so the first attempt has its own code, unless
@@ -136,7 +135,7 @@ def _bundled(parts: Arrays) -> Arrays:
         groups[jax.typeof(part)].append(part)
     bundles = []
     for kind, group in groups.items():
-        if kind.size > _SMALL or len(group) < _BUNDLE:
+        if len(group) < _BUNDLE or kind.size > _SMALL:
             bundles += group
         else:
             bundles += [jnp.stack(group[i : i + _BUNDLE]) for i in range(0, len(group), _BUNDLE)]

@@ -1,6 +1,7 @@
 """What an array's type says about how it is spread over devices."""
 
 from collections.abc import Callable, Hashable, Iterable
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import jax
@@ -47,10 +48,14 @@ def vary_like(tree: Any, *arrays: Any) -> Any:
     return jax.tree.map(vary, tree)
 
 
+def in_mesh_of(tree: Any) -> AbstractContextManager[Any]:
+    """Put new constants on the tree's explicit mesh, in case the caller has not set it."""
+    mesh = mesh_of(jax.tree.leaves(tree))
+    return jax.sharding.use_abstract_mesh(mesh) if mesh.explicit_axes else nullcontext()
+
+
 def automatically(f: Callable[..., Any], *args: Any, out_specs: Any) -> Any:
     """`f(*args)`, leaving to the compiler the shardings that an explicit mesh would ask about."""
-    mesh = mesh_of(jax.tree.leaves(args))
-    if not mesh.explicit_axes:
-        return f(*args)
-    with jax.sharding.use_abstract_mesh(mesh):
-        return jax.sharding.auto_axes(f, axes=mesh.explicit_axes, out_sharding=out_specs)(*args)
+    with in_mesh_of(args):
+        axes = jax.sharding.get_abstract_mesh().explicit_axes
+        return (jax.sharding.auto_axes(f, axes=axes, out_sharding=out_specs) if axes else f)(*args)

@@ -90,6 +90,7 @@ def _values(x: jax.Array, indices: jax.Array, axis: int) -> jax.Array:
 
 @partial(jax.jit, static_argnums=(1, 2, 3))
 def _top_k(x: jax.Array, k: int, axis: int, largest: bool) -> tuple[jax.Array, jax.Array]:
+    x = jnp.asarray(x)
     check_real(x, "x")
     axis = normalize_axis(axis, x)
     if not 0 <= k <= x.shape[axis]:
@@ -119,18 +120,19 @@ def _search_rows(x: jax.Array, k: int, largest: bool) -> jax.Array:
         return _select(_keys(x, largest), k)
     whole = length - length % block
     maxima = _keys(x[..., :whole], largest).reshape(*batch, -1, block).max(-1)
-    blocks = _select(maxima, k)
-    cutoff = _take(maxima, blocks[..., -1:])
 
     # In their order in the row, for the sake of ties. The ragged end is always a candidate.
-    starts = lax.sort(blocks, is_stable=False) * block
+    starts = lax.sort(_select(maxima, k), is_stable=False) * block
     candidates = starts[..., None] + lax.broadcasted_iota(jnp.int32, (*batch, k, block), x.ndim)
     rest = whole + lax.broadcasted_iota(jnp.int32, (*batch, length - whole), x.ndim - 1)
     candidates = jnp.concatenate([candidates.reshape(*batch, -1), rest], -1)
     keys = _keys(_take(x, candidates), largest)
-    # Levelling what cannot win spares the selection most of its swaps.
-    keys = jnp.where(keys < cutoff, keys.dtype.type(jnp.iinfo(keys.dtype).min), keys)
-    return _take(candidates, _select(keys, k))
+    cutoff = keys[..., : k * block].reshape(*batch, k, block).max(-1).min(-1, keepdims=True)
+
+    # Levelling what cannot win spares the selection most of its swaps. The very lowest key would
+    # serve too, but as a float it is a NaN, which would mislead whoever is hunting for one.
+    level = jnp.minimum(cutoff - 1, keys.dtype.type(jnp.iinfo(keys.dtype).min // 8 * 7))
+    return _take(candidates, _select(jnp.where(keys < cutoff, level, keys), k))
 
 
 def _keys(x: jax.Array, largest: bool) -> jax.Array:

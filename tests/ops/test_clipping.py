@@ -26,7 +26,7 @@ def test_takes_any_pytree():
         "half": (normal(3, dtype="float16"), normal(2, 2, dtype="bfloat16")),
         "eight": normal(4, dtype=jnp.float8_e4m3fn),
         "complex": normal(3) + 1j * normal(3, seed=1),
-        "host": [np.float32(2), np.ones(3), 1.5, 2],
+        "host": [np.float32(2), np.ones(3, "float32"), 1.5, 2],
         "nothing": [None, jnp.zeros((0, 3)), {}, np.zeros(2, jax.dtypes.float0)],
     }
     (ours, norm), (expected, true) = (
@@ -95,7 +95,7 @@ def test_a_long_leaf_does_not_drift(value):
 
 
 @pytest.mark.parametrize("dtype", ["float16", "bfloat16", "float32", "complex64"])
-@pytest.mark.parametrize("threshold", [5.0, np.inf])
+@pytest.mark.parametrize("threshold", [5.0, 10**12, np.inf])
 def test_leaves_under_the_threshold_keep_their_bits(dtype, threshold):
     x = np.array([3, -4, -0.0, jnp.finfo(dtype).smallest_subnormal], jnp.dtype(dtype))
     assert np.asarray(clip_by_global_norm(x, threshold)[0]).tobytes() == x.tobytes()

@@ -35,6 +35,18 @@ def test_keeps_float32_when_64_bit_types_are_on(call, x64):
     assert_close(jax.jit(partial(call, jaxops))(example()), call(reference, example()))
 
 
+@pytest.mark.parametrize("name", ["transform", "clamp", "top_k_indices"])
+def test_works_with_jit_disabled(name):
+    x = np.asarray(example())
+    with jax.disable_jit():
+        assert_close(CALLS[name](jaxops, x), CALLS[name](reference, x))
+
+
+def test_twins_keep_64_bit_numpy_arrays():
+    assert_same(reference.global_norm(np.array([1e200])), np.float64(1e200))
+    assert reference.top_k(np.array([2**40, 1]), 1)[0] == 2**40
+
+
 @every_op
 def test_maps_over_a_batch(call):
     xs = [example(seed=0), 1e-3 * example(seed=1)]

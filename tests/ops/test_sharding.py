@@ -114,6 +114,13 @@ def test_the_gradient_of_sharded_clipping(kind, manual):
     assert_same(sharded, slopes(clipper(None, None, False), host), ulps=16)
 
 
+@every_mesh
+@pytest.mark.parametrize("spec", [P("data"), P("data", "model")], ids=str)
+def test_clipping_each_example_of_a_sharded_batch(kind, spec):
+    clip = jax.jit(jax.vmap(partial(jaxops.clip_by_global_norm, threshold=0.1)))
+    assert_same(clip(place(example(), make_mesh(kind), spec)), clip(example()), ulps=8)
+
+
 def test_sharded_clipping_on_the_accelerator_branch(accelerator_branches):
     mesh, specs = make_mesh(), LAYOUTS["mixed"]
     host = [1e25 * leaf for leaf in leaves_for(specs)]
