@@ -9,6 +9,7 @@ import sys
 from concurrent.futures import ProcessPoolExecutor
 from functools import partial
 from importlib.util import find_spec
+from itertools import pairwise
 
 import jax
 import jax.numpy as jnp
@@ -24,7 +25,7 @@ WRONG_ELEMENT = (123, 456)
 
 def mlp_arrays(widths=(64, 192, 192, 4), batch=8):
     rng = np.random.default_rng(0)
-    pairs = zip(widths, widths[1:], strict=False)
+    pairs = pairwise(widths)
     shapes = [shape for a, b in pairs for shape in ((a, b), (b,))]
     params = [rng.normal(size=shape) / shape[0] ** 0.5 for shape in shapes]
     return params, rng.normal(size=(batch, widths[0]))

@@ -4,6 +4,7 @@ from collections import Counter
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import jax
 import numpy as np
 
 from gradcheck._attribution import scan_lengths, scan_position
@@ -32,19 +33,12 @@ def activation_problem(
             arrays[len(marks) :], [_Offset(list(marks.values()), arrays[: len(marks)])]
         )
 
-    by_name = dict(zip(marks, offsets, strict=True))
-    arrays, skeleton = Skeleton.split((by_name,), "")
-    chosen = dict(
-        zip(
-            sorted(marks),
-            select(Skeleton(skeleton.treedef, {}, tuple(sorted(marks))), arrays, config),
-            strict=True,
-        )
+    selections = select(
+        Skeleton(jax.tree.structure(tuple(offsets)), {}, tuple(marks)), offsets, config
     )
-    selections = [chosen[path] for path in marks] + [np.zeros(0, int)] * len(inputs)
-    return Problem.of_arrays(
-        offset_function, [*marks, *traced.arguments.paths], offsets + inputs, selections
-    )
+    selections += [np.zeros(0, int)] * len(inputs)
+    paths = [*marks, *traced.arguments.paths]
+    return Problem.of_arrays(offset_function, paths, offsets + inputs, selections)
 
 
 def _marks(traced: Program, names: Sequence[str]) -> dict[str, Op]:
@@ -60,8 +54,9 @@ def _marks(traced: Program, names: Sequence[str]) -> dict[str, Op]:
     for name in names:
         if name not in known:
             raise ValueError(
-                f"`activations` names {name!r}, which marks no float value.{did_you_mean(name, known)} "
-                f"The function marks {listed(known, 20)}; add one with `jax.ad_checkpoint.checkpoint_name`."
+                f"`activations` names {name!r}, which marks no float value."
+                f"{did_you_mean(name, known)} The function marks {listed(known, 20)}; "
+                "add one with `jax.ad_checkpoint.checkpoint_name`."
             )
         if name not in uses:
             raise ValueError(

@@ -133,7 +133,7 @@ class Case:
 def _configured(config: Config | None, options: dict[str, Any]) -> Config:
     if not isinstance(config, Config | None):
         raise TypeError(
-            f"`config` must be a `gradcheck.Config`; pass a dict of options as `**config`."
+            "`config` must be a `gradcheck.Config`; pass a dict of options as `**config`."
         )
     return (config or Config()).replace(**options)
 
@@ -152,7 +152,7 @@ def _checked(problem: Problem, config: Config, compare: bool = True) -> Gradient
         )
         report = GradientReport(status="inconclusive", summary=summary)
     if problem.left_out:
-        report = dataclasses.replace(report, notes=(*report.notes, problem.left_out))
+        report = report.with_notes(problem.left_out)
     if config.verbose:
         print(report)
     return report

@@ -31,7 +31,7 @@ _BASE, _UP, _DOWN = range(3)
 
 # Their derivatives are beyond doubt, and leaving them out keeps the search quick.
 _LINEAR = """add add_any broadcast_in_dim concatenate convert_element_type copy cumsum neg name pad
-    pvary reduce_sum reshape rev sharding_constraint slice split squeeze stack sub transpose unstack"""
+    pvary reduce_sum reshape rev sharding_constraint slice split squeeze stack sub transpose"""
 _SMOOTH = "cos div exp gather integer_pow log logistic mul rsqrt sin sqrt square tanh"
 _NO_DERIVATIVE = ("while", "pure_callback", "io_callback", "ffi_call")
 

@@ -6,7 +6,8 @@ from typing import Any
 import jax
 import numpy as np
 
-from gradcheck._objective import Baseline, Objective
+from gradcheck._baseline import Baseline
+from gradcheck._objective import Objective
 from gradcheck._patches import Patched, run_patched
 from gradcheck._probes import Elements, Probes
 
@@ -24,11 +25,13 @@ class Batched:
         each = engine.dtype.itemsize * (objective.cost.elements + objective.point[leaf].size)
         self.size = int(np.clip(memory // each, 1, min(evaluations, _MAX_BATCH)))
 
-        def change(index: Any, step: Any, inputs: Sequence[Any], baseline: Any) -> tuple[Any, Any]:
+        def change(
+            index: Any, step: Any, inputs: Sequence[Any], baseline: Baseline
+        ) -> tuple[Any, Any]:
             moved = [*inputs[:leaf], Patched.moved(inputs[leaf], index, step), *inputs[leaf + 1 :]]
-            return Baseline(*baseline).change(run_patched(traced, moved, engine.rules()))
+            return baseline.change(run_patched(traced, moved, engine.rules()))
 
-        baseline = jax.tree.map(engine.widen, list(vars(objective.baseline).values()))
+        baseline = jax.tree.map(engine.widen, objective.baseline)
         self.shared = objective.point + objective.fixed, baseline
         self.dtypes = np.int64 if engine.dtype == np.float64 else np.int32, engine.dtype
         examples = [np.zeros(self.size, dtype) for dtype in self.dtypes]

@@ -13,6 +13,7 @@ from gradcheck._judge import Verdicts
 from gradcheck._objective import Objective
 from gradcheck._probes import Elements
 from gradcheck._problem import Arrays, Problem
+from gradcheck._report import finding
 from gradcheck._rounding import CUSTOM_RULES
 from gradcheck._rule_check import RuleCheck, call_as_problem, check_rule
 from jaxops.program import Op, bodies, is_inexact, is_users
@@ -26,11 +27,6 @@ _CALLS_TRIED = 8
 _MASKS = ("select_n", "cond", "mul", "div", "gather", "scatter")
 _KINKS = ("abs", "clamp", "max", "min", "reduce_max", "reduce_min", "sign", "sort", "top_k")
 _DECLARE = "If it is meant to differ, pass `surrogates=[{!r}]`."
-
-
-def finding(kind: str, op: Op, message: str) -> Finding:
-    name = op.function if op.name in CUSTOM_RULES else op.name
-    return Finding(kind=kind, name=name or op.name, source=op.source, message=message)
 
 
 def find_causes(
@@ -92,7 +88,7 @@ class _Search:
                 "derivative",
                 op,
                 f"The derivative that JAX uses for `{op.name}` is not its slope here. {effect} "
-                "It may assume something of its input, such as symmetry, that a perturbation breaks.",
+                "It may assume something of its input, such as symmetry, that a step breaks.",
             )
 
     def _rule(self, share: Share, effect: str) -> Iterator[Finding]:

@@ -1,21 +1,26 @@
 """One check, from a problem to its report."""
 
 import dataclasses
-from collections.abc import Iterator, Sequence
+from itertools import chain, product
 
 import numpy as np
 
 from gradcheck import _surrogates, _validation
 from gradcheck._config import Config
 from gradcheck._engine import Engine
-from gradcheck._nonfinite import Place, explain_nonfinite
+from gradcheck._native import Native
 from gradcheck._objective import Objective
-from gradcheck._problem import Arrays, Mode, Problem
-from gradcheck._report import Comparison, GradientReport
+from gradcheck._problem import Mode, Problem
+from gradcheck._report import GradientReport
 from gradcheck._summary import summarize
 from gradcheck._sweep import sweep
+from jaxops.program import Op
 from jaxops.report import Finding, listed
 
+_VALID = GradientReport(
+    status="passed",
+    summary="the function is deterministic and finite, and its derivative is well formed",
+)
 _HEADLINES = {
     "no_derivative": "{} cannot be computed",
     "malformed": "the traced program is not well formed",
@@ -30,9 +35,7 @@ def check(problem: Problem, config: Config, compare: bool = True) -> GradientRep
 
     Without `compare`, only validate.
     """
-    if not problem.program.jaxpr.out_avals or not any(
-        t.size for t in problem.program.jaxpr.out_avals
-    ):
+    if not any(output.size for output in problem.program.jaxpr.out_avals):
         summary = "nothing was compared: the function returns no floats, so it has no gradient"
         return GradientReport(status="inconclusive", summary=summary)
     _surrogates.check_names(problem.program, config.surrogates)
@@ -42,15 +45,16 @@ def check(problem: Problem, config: Config, compare: bool = True) -> GradientRep
         for order in range(1, config.order + 1):
             if order > 1:
                 problems = [lower.derivative(mode, rng) for lower in problems for mode in modes]
-            for each in problems:
-                for mode in modes:
-                    reports.append(_check(each, mode, config, _subject(order, mode), compare))
-                    if not reports[-1]:
-                        return reports[-1]
+            for each, mode in product(problems, modes):
+                reports.append(
+                    _check_with_surrogates(each, mode, config, _subject(order, mode), compare)
+                )
+                if not reports[-1]:
+                    return reports[-1]
     if len(reports) == 1:
         return reports[0]
     also = f"Passed up to order {config.order}, in {' and '.join(modes)} mode."
-    return dataclasses.replace(reports[0], notes=(*reports[0].notes, also))
+    return reports[0].with_notes(also)
 
 
 def _subject(order: int, mode: Mode) -> str:
@@ -59,138 +63,71 @@ def _subject(order: int, mode: Mode) -> str:
     return f"the {mode}-mode derivative of order {order}"
 
 
-def _check(
+def _check_with_surrogates(
     problem: Problem, mode: Mode, config: Config, subject: str, compare: bool
 ) -> GradientReport:
-    declared = _surrogates.declared(problem.program, config.surrogates) if config.surrogates else []
-    report = _Stage(_surrogates.straightened(problem, declared), mode, config, subject).run(compare)
+    def check_without(ops: list[Op]) -> GradientReport:
+        return _check_once(_surrogates.straightened(problem, ops), mode, config, subject, compare)
+
+    declared = _surrogates.declared(problem.program, config.surrogates)
+    report = check_without(declared)
     notes = [f"Taken as meant to differ: {listed(config.surrogates)}."] if declared else []
-    explained = any(finding.kind.startswith("custom_") for finding in report.findings)
-    if (
-        report.method
-        and not (report or explained)
-        and (control := _surrogates.step_control(problem.program))
-    ):
-        held = _surrogates.straightened(problem, declared + control)
-        if (again := _Stage(held, mode, config, subject).run(compare)) or report.status != "failed":
-            report = again
-            notes.append(
-                "A solver's adaptive steps were held fixed, as its own derivative holds them."
-            )
-    return dataclasses.replace(report, notes=(*report.notes, *notes))
+    settled = report or not report.method or report.findings[0].kind.startswith("custom_")
+    if not settled and (control := _surrogates.step_control(problem.program)):
+        held = check_without(declared + control)
+        if held or report.status != "failed":
+            report = held
+            notes.append("A solver's adaptive steps were held fixed, as its derivative holds them.")
+    return report.with_notes(*notes)
 
 
-@dataclasses.dataclass(frozen=True)
-class _Stage:
-    """The first derivative of one problem, in one mode."""
+def _check_once(
+    problem: Problem, mode: Mode, config: Config, subject: str, compare: bool
+) -> GradientReport:
+    """Validate the first derivative of one problem in one mode, and compare it."""
+    objective = Objective(
+        problem, mode, Engine.choose(problem.program, problem.values, config), config.seed
+    )
+    try:
+        derivative = objective.derivative.traced
+    except Exception as error:
+        if config.debug:
+            raise
+        return _invalid(_validation.undifferentiable(problem, mode, error), subject)
+    native = Native(objective)
+    if config.validate:
+        faults = chain(
+            _validation.malformed(problem, derivative),
+            native.nonfinite_value(),
+            _validation.inconsistent(objective),
+        )
+        if first := next(faults, None):
+            return _invalid(first, subject)
+    elif finite := native.finite_part():
+        report = _check_once(finite, mode, config, subject, compare)
+        return report.with_notes("Outputs that are not finite were left out.")
+    if (nonfinite := native.nonfinite_derivative(subject)) is not None:
+        return nonfinite
+    notes, nonlinear = list(native.rounding_note()), compare and native.is_nonlinear()
+    del native  # it holds a whole gradient
 
-    problem: Problem
-    mode: Mode
-    config: Config
-    subject: str
-
-    def run(self, compare: bool) -> GradientReport:
-        problem, config = self.problem, self.config
-        engine = Engine.choose(problem.program, problem.values, config)
-        try:
-            derivative = problem.trace_derivative(self.mode)
-        except Exception as error:
-            if config.debug:
-                raise
-            return self._invalid([_validation.undifferentiable(problem, self.mode, error)])
-        if config.validate and (findings := list(_validation.malformed(problem, derivative))):
-            return self._invalid(findings)
-
-        # The derivative as the user runs it, for the overflows that a wider type hides.
-        seeds = problem.native_seeds(self.mode, config.seed)
-        inputs = [*problem.values, *problem.fixed, *seeds]
-        run_native = engine.compile(lambda *xs: derivative.run(xs), *inputs, wide=False)
-        objective = Objective(problem, derivative, self.mode, engine, config.seed)
-        native = run_native(*inputs)
-
-        if config.validate:
-            findings = list(_validation.nonfinite_value(objective, native, seeds))
-            if findings := findings or list(_validation.inconsistent(objective)):
-                return self._invalid(findings)
-        elif (finite := _finite_part(problem, native)) is not None:
-            return dataclasses.replace(self, problem=finite).run(compare)
-        if report := list(self._nonfinite_derivative(objective, native, seeds)):
-            return report[0]
-        del native
-
-        unused = tuple(_validation.unused(objective)) if config.validate else ()
-        if compare:
-            report_ = self._compare(objective)
-        else:
-            summary = "the function is deterministic and finite, and its derivative is well formed"
-            report_ = GradientReport(status="passed", summary=summary)
-        notes = [f"The output does not depend on {listed(unused)}."] if unused else []
-        return dataclasses.replace(report_, unused=unused, notes=(*report_.notes, *notes))
-
-    def _compare(self, objective: Objective) -> GradientReport:
-        report = summarize(objective, sweep(objective, self.config), self.config, self.subject)
-        if not report or (other := objective.nonlinear_variant()) is None:
-            return report
-        again = summarize(other, sweep(other, self.config), self.config, self.subject)
-        note = "It is right only for some cotangents. These figures are for the output times -2."
-        return report if again else dataclasses.replace(again, notes=(note, *again.notes))
-
-    def _invalid(self, findings: Sequence[Finding]) -> GradientReport:
-        summary = _HEADLINES[findings[0].kind].format(self.subject)
-        return GradientReport(status="failed", summary=summary, findings=tuple(findings))
-
-    def _nonfinite_derivative(
-        self, objective: Objective, native: Arrays, seeds: Arrays
-    ) -> Iterator[GradientReport]:
-        first = len(objective.baseline.outputs)
-        variables = objective.variables if self.mode == "reverse" else [None] * first
-        rows, places = [], []
-        for result, (variable, leaf) in enumerate(
-            zip(variables, native[first:], strict=True), first
-        ):
-            flat = np.asarray(leaf).reshape(-1)
-            if np.isfinite(flat).all():
-                continue
-            bad = np.flatnonzero(~np.isfinite(flat))
-            if variable is not None and variable.selected is not None:
-                bad = np.intersect1d(bad, variable.selected)
-            for index in bad[:100]:
-                label = variable.label(index) if variable else "an output"
-                places.append(
-                    Place(result, index, f"That makes {self.subject} {flat[index]} at `{label}`.")
-                )
-                if variable:
-                    rows.append(
-                        Comparison(
-                            variable.path,
-                            variable.index(index),
-                            float(flat[index]),
-                            np.nan,
-                            np.inf,
-                            "wrong",
-                        )
-                    )
-        wide_is_finite = bool(np.isfinite(objective.leaf_norms).all())
-        if places:
-            cause = explain_nonfinite(self.problem, self.mode, seeds, places[0], wide_is_finite)
-            summary = f"{self.subject} is not finite, because of `{cause.name}`"
-            yield GradientReport(
-                status="failed", summary=summary, findings=(cause,), mismatches=tuple(rows)
-            )
-        elif not wide_is_finite:
-            summary = f"{self.subject} is finite only through rounding: in {objective.engine.dtype} it is not"
-            yield GradientReport(status="inconclusive", summary=summary)
+    unused = tuple(_validation.unused(objective)) if config.validate else ()
+    notes += [f"The output does not depend on {listed(unused)}."] if unused else []
+    report = _compare(objective, config, subject, nonlinear) if compare else _VALID
+    return dataclasses.replace(report, unused=unused).with_notes(*notes)
 
 
-def _finite_part(problem: Problem, native: Arrays) -> Problem | None:
-    """The problem without its non-finite outputs, if it has some and also others."""
-    masks = [np.isfinite(np.asarray(out)) for out in native[: len(problem.program.jaxpr.out_avals)]]
-    if all(mask.all() for mask in masks) or not any(mask.any() for mask in masks):
-        return None
+def _compare(objective: Objective, config: Config, subject: str, nonlinear: bool) -> GradientReport:
+    report = summarize(objective, sweep(objective, config), config, subject)
+    if not (report and nonlinear):
+        return report
+    again = _compare(objective.doubled_back(), config, subject, nonlinear=False)
+    note = (
+        "The gradient is right only for some cotangents: these figures are for -2 times the output."
+    )
+    return report if again else again.with_notes(note)
 
-    def function(variables: Arrays, fixed: Arrays) -> Arrays:
-        return [
-            out[mask] for out, mask in zip(problem.function(variables, fixed), masks, strict=True)
-        ]
 
-    return dataclasses.replace(problem, function=function)
+def _invalid(finding: Finding, subject: str) -> GradientReport:
+    summary = _HEADLINES[finding.kind].format(subject)
+    return GradientReport(status="failed", summary=summary, findings=(finding,))

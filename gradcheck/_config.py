@@ -3,7 +3,7 @@
 import dataclasses
 import math
 import numbers
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any, Literal, Self, get_args, get_origin
 
 from jaxops.report import did_you_mean
@@ -22,7 +22,7 @@ class Config:
     mode: Literal["reverse", "forward", "both"] = "reverse"
     order: int = 1
     """Also check the derivatives of the derivatives, up to this order."""
-    surrogates: Sequence[str | Callable[..., Any]] = ()
+    surrogates: Any = ()
     """What is meant to differ from the true derivative: a function with a custom rule, or its
     name; for a `stop_gradient`, the function that calls it, its `file.py:line`, or
     `"stop_gradient"` for all of them."""

@@ -1,12 +1,12 @@
 """Check all elements at once along random directions, and narrow a disagreement to an element."""
 
-import dataclasses
 from collections.abc import Iterator
 
 import numpy as np
 
 from gradcheck._config import Config
-from gradcheck._judge import Judge, State, Verdicts
+from gradcheck._judge import Judge, State, Verdicts, first_step
+from gradcheck._kernels import MOST_EXCLUDED
 from gradcheck._objective import Objective
 from gradcheck._outcome import Outcome
 from gradcheck._probes import Direction, Elements
@@ -14,9 +14,10 @@ from jaxops.report import progress
 
 _LEAST_SCALE = 2.0**-7  # so that a leaf that merely starts near zero is moved enough to be seen
 _AGREEMENT = 1e-8  # what float64 reaches on a deep network, as a fraction of the slope
-_LEVELS = 3
+_DAMPED_REACHES = (2.0**-2, 2.0**4)
 _OFF_KINK = 2.0**-10
 _CORNERS = 32
+_COSTLY_SECONDS = 0.05
 _SEARCH_SECONDS = 2.0
 
 
@@ -38,12 +39,14 @@ def _directions(objective: Objective) -> Iterator[Direction]:
         return
     pairs = zip(objective.variables, gradient, strict=True)
     effects = np.concatenate([v.sample(leaf) * max(v.typical, _LEAST_SCALE) for v, leaf in pairs])
-    effects = effects[effects > 1e-12 * effects.max()]  # the rest is rounding
-    for level in range(1, _LEVELS):
+    effects = np.abs(
+        effects[np.abs(effects) > 1e-12 * np.abs(effects).max()]
+    )  # the rest is rounding
+    for level, reach in enumerate(_DAMPED_REACHES, 1):
         if not len(effects):
             return
         cap = float(np.median(effects))
-        yield objective.direction(level, _LEAST_SCALE).damped(gradient, cap)
+        yield objective.direction(level, _LEAST_SCALE).damped(gradient, cap, reach)
         effects = effects[effects < 1e-3 * cap]
 
 
@@ -56,14 +59,16 @@ class _Sweep:
 
     def follow(self, direction: Direction, decisive: bool) -> None:
         """Compare along a direction. Only a `decisive` one has to reach a verdict."""
-        judge = self._judge(direction)
+        judge = self._judge(direction, decisive)
         verdict = judge.examine(direction)
         if verdict.kinked[0] and not self.outcome.beside_kink:
             # The slope along a line through many kinks says little, so check the point's corners
             # one by one, and everything else from a point beside it.
             self._check_corners()
             self.outcome.beside_kink = True
-            beside = self.original.direction(_LEVELS).moved(0, self.original.point, _OFF_KINK)
+            beside = self.original.direction(len(_DAMPED_REACHES) + 1).moved(
+                0, self.original.point, _OFF_KINK
+            )
             self.objective = self.original.variant(point=beside)
             return self.follow(direction, decisive)
         self.outcome.directions.append(verdict)
@@ -76,7 +81,7 @@ class _Sweep:
             self.outcome.resolution[leaf] = 2 * blind / max(variable.typical, _LEAST_SCALE)
         return None
 
-    def _judge(self, direction: Direction) -> Judge:
+    def _judge(self, direction: Direction, decisive: bool) -> Judge:
         def measure(*args: object) -> np.ndarray:
             changes = self.objective.changes(*args)  # type: ignore[arg-type]
             self.bar.update(changes[0].size)
@@ -85,6 +90,12 @@ class _Sweep:
         # A sum of many terms hides one that is wrong, so only rounding is tolerated.
         size = self.objective.spread(direction)
         slack = (_AGREEMENT + 2 * self.objective.roundoff_apart) * size
+        costly = self.objective.cost.seconds > _COSTLY_SECONDS
+        if costly and not decisive and self.objective.roundoff < 1e-10:
+            # A deep function rounds more than its outputs show, and that is not worth a ladder.
+            slack += (
+                100 * self.objective.baseline.total_noise / first_step(direction, self.objective)[0]
+            )
         strict = self.config.replace(max_rel_error=0, min_abs_error=None, eps=None)
         return Judge(self.objective, strict, measure, size * float(direction.scale[0]), slack)
 
@@ -93,12 +104,15 @@ class _Sweep:
         residual, step = float(verdict.analytic[0] - verdict.numeric[0]), float(verdict.step[0])
         noise = float(verdict.error[0]) + judge.slack
         rounding = 2 * self.config.max_rel_error + 16 * self.objective.roundoff_apart
-        tolerable = 3 * (rounding * self.objective.spread(along) + self.elements.slack * along.norm)
-        rounds = int(np.clip(_SEARCH_SECONDS / (100 * self.objective.cost.seconds), 1, 8))
+        length = sum(float(p.least) ** 2 * p.value.size for p in along.parts.values()) ** 0.5
+        tolerable = 3 * (rounding * self.objective.spread(along) + self.elements.slack * length)
+        rounds = int(
+            np.clip(_SEARCH_SECONDS / (100 * self.objective.cost.seconds), 1, MOST_EXCLUDED)
+        )
         for attempt in range(max(rounds, 3)):
             leaf, index, share = _bisect(judge, along, step, residual)
             self._check(leaf, np.array([index]))
-            along.parts[leaf][index], residual = 0, residual - share
+            along, residual = along.without(leaf, index), residual - share
             if self.outcome.count(State.WRONG):
                 last = attempt + 1 >= rounds or self.config.exit_on_first_failure
                 if last or abs(residual) <= noise + 1e-3 * abs(share):
@@ -138,7 +152,9 @@ class _Sweep:
 
     def _check(self, leaf: int, indices: np.ndarray) -> None:
         elements = Elements(leaf, self.original.variables[leaf], indices)
-        self.outcome.compared.append((elements, self.elements.examine(elements)))
+        known = (e.leaf == leaf and e.indices[0] == indices[0] for e, _ in self.outcome.compared)
+        if not any(known):
+            self.outcome.compared.append((elements, self.elements.examine(elements)))
 
 
 def _bisect(judge: Judge, along: Direction, step: float, residual: float) -> tuple[int, int, float]:
@@ -147,24 +163,22 @@ def _bisect(judge: Judge, along: Direction, step: float, residual: float) -> tup
     Residuals add up, so measuring one half gives the other.
     """
 
-    def first_half_is_worse(parts: dict[int, np.ndarray]) -> bool:
+    def is_worse(half: Direction) -> bool:
         nonlocal residual
-        half = dataclasses.replace(along, parts=parts)
         up, down = judge.measure(half, np.array([[step, -step]]))[0, 0]
         first = float(judge.objective.slopes(half)[0] - (up - down) / (2 * step))
         worse = not abs(first) < abs(residual - first)
         residual = first if worse else residual - first
         return worse
 
-    leaves = [leaf for leaf, part in along.parts.items() if part.any()] or list(along.parts)
+    leaves = list(along.parts)
     while len(leaves) > 1:
         first, second = leaves[: len(leaves) // 2], leaves[len(leaves) // 2 :]
-        leaves = first if first_half_is_worse({i: along.parts[i] for i in first}) else second
-    [leaf] = leaves
-    part, indices = along.parts[leaf], judge.objective.variables[leaf].indices
+        leaves = first if is_worse(along.only(first)) else second
+    variable = judge.objective.variables[leaves[0]]
+    indices = range(variable.count) if variable.selected is None else variable.selected
     while len(indices) > 1:
-        head, tail = np.array_split(indices, 2)
-        span, half = slice(head[0], head[-1] + 1), np.zeros(part.shape, part.dtype)
-        half[span] = part[span]
-        indices = head if first_half_is_worse({leaf: half}) else tail
-    return leaf, int(indices[0]), residual
+        head, tail = indices[: len(indices) // 2], indices[len(indices) // 2 :]
+        span = np.array([head[0], head[-1]], np.uint32)
+        indices = head if is_worse(along.only(leaves, span=span)) else tail
+    return leaves[0], int(indices[0]), residual

@@ -7,13 +7,16 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
 from gradcheck._config import Config
+from gradcheck._kernels import LARGE
 from jaxops.program import PRODUCTS, Op, Proceed, Program, Retype, Rule, bodies, is_inexact
 
 _WITH_FLOAT64 = ("cpu", "gpu")
 _DEVICE_BOUND = ("pallas_call", "ffi_call", "shard_map", "sharding_constraint", "reshard")
+_HASTY: Any = {"xla_backend_optimization_level": 0}
 _TRIPS_OF_A_WHILE = 30  # unknown before it runs
 
 
@@ -67,10 +70,18 @@ class Engine:
         if not is_inexact(array):
             return self.place(array, array)
         dtype = np.result_type(self.dtype, np.complex64) if np.iscomplexobj(array) else self.dtype
-        return self.place(np.asarray(array).astype(dtype), array)
+        if array.size < LARGE or self.device:
+            return self.place(np.asarray(array).astype(dtype), array)
+        with self.widened():
+            return jnp.asarray(array).astype(dtype)
 
-    def compile(self, function: Callable[..., Any], *examples: Any, wide: bool = True) -> Any:
-        """Trace now and compile in the background, so that several programs compile at once."""
+    def compile(
+        self, function: Callable[..., Any], *examples: Any, wide: bool = True, hasty: bool = False
+    ) -> Any:
+        """Trace now and compile in the background, so that several programs compile at once.
+
+        `hasty` trades run time for compile time.
+        """
         context = self.widened if wide else lambda: jax.enable_x64(jax.enable_x64.value)
         compiled: Future[Any] = Future()
         if self.debug:
@@ -78,8 +89,9 @@ class Engine:
         else:
             with context():
                 lowered = jax.jit(function).lower(*examples)
+            options = _HASTY if hasty and _platform(examples) == "cpu" else None
             pool = ThreadPoolExecutor(1)
-            compiled = pool.submit(lowered.compile)
+            compiled = pool.submit(lowered.compile, options)
             pool.shutdown(wait=False)
 
         def run(*args: Any) -> Any:
@@ -102,6 +114,11 @@ class Cost:
     compile_seconds: float
     elements: int
 
+    @property
+    def mostly_compiling(self) -> bool:
+        """Whether compiling outweighs running, for a program that runs once or twice."""
+        return self.seconds < self.compile_seconds / 4
+
     @classmethod
     def of(cls, traced: Program) -> "Cost":
         nanoseconds, elements, count = 0.0, 0, 0
@@ -109,7 +126,7 @@ class Cost:
             sizes = [getattr(aval, "size", 1) for aval in op.out_types]
             count, elements = count + 1, elements + sum(sizes)
             if not bodies(op):
-                nanoseconds += _trips(op) * (100 + sum(sizes) + _multiplications(op) / 8)
+                nanoseconds += _trips(op) * (100 + sum(sizes) + _multiplications(op) / 16)
         dispatch = 1e-4 + 2e-6 * len(traced.jaxpr.in_avals)
         return cls(dispatch + nanoseconds * 1e-9, 0.05 + 2e-3 * count, elements)
 

@@ -85,7 +85,7 @@ class Judge:
 
     def screen(self, probes: Probes) -> Verdicts:
         """Compare with one central difference."""
-        step = _power_of_two(probes.scale * self.objective.roundoff ** (1 / 3))
+        step = first_step(probes, self.objective)
         step = np.full(len(probes), self.config.eps) if self.config.eps else step
         change, variance = self.measure(probes, np.stack([step, -step], axis=1))
         analytic, numeric = self.objective.slopes(probes), -np.diff(change)[:, 0] / (2 * step)
@@ -111,7 +111,7 @@ class Judge:
         rungs = int(np.clip((top - bottom).max() / 4 + 1, RUNGS, 4 * RUNGS))
         steps = 2 ** np.floor(np.linspace(np.floor(top), np.floor(bottom), rungs, axis=1))
         change, variance = self.measure(probes, np.concatenate([steps, -steps], axis=1))
-        return steps, *np.split(change, 2, axis=1), self._noise(variance)
+        return steps, change[:, :rungs], change[:, rungs:], self._noise(variance)
 
     def refine(self, probes: Probes) -> Verdicts:
         """Compare with the best of many differences."""
@@ -130,7 +130,7 @@ class Judge:
         swing = np.nan_to_num(np.fmax(np.abs(up[:, 0]), np.abs(down[:, 0])) / steps[:, 0])
         size = np.fmax(np.fmax(np.abs(analytic), np.abs(numeric)), self.typical / probes.scale)
         size = np.where(size < 1e-6 * swing, swing, size)  # at an optimum, all slopes are near zero
-        if len(rows := self._beyond_error(verdicts)):
+        if isinstance(probes, Elements) and len(rows := self._beyond_error(verdicts)):
             unsteadiness = self._unsteadiness(probes[rows])
             chaotic = unsteadiness > (swing + np.abs(numeric) + error)[rows]
             verdicts.error[rows] += np.where(chaotic, np.inf, unsteadiness)
@@ -164,10 +164,9 @@ class Judge:
         fits = (misfit <= tolerance).any(axis=1) & ~kinked
         return np.where(fits, fit.slope, slope), np.where(fits, fit.error, error), kinked
 
-    def _unsteadiness(self, probes: Probes) -> np.ndarray:
+    def _unsteadiness(self, probes: Elements) -> np.ndarray:
         """How much the derivative changes over a few ulps: its own rounding, or chaos."""
-        leaves = [probes.leaf] if isinstance(probes, Elements) else list(probes.parts)
-        near, far = (self.objective.slopes(probes, p) for p in self.objective.nudged(leaves))
+        near, far = (self.objective.slopes(probes, p) for p in self.objective.nudged([probes.leaf]))
         return np.nan_to_num(2 * SAFETY * np.abs(near - far))
 
     def _excuse(self, probes: Elements, verdicts: Verdicts, size: np.ndarray) -> None:
@@ -199,7 +198,7 @@ class Judge:
 
     def _among_many_kinks(self, probes: Elements, verdicts: Verdicts) -> np.ndarray:
         """Where kinks coincide each may take either side, and one line shows only two choices."""
-        points = (self.objective.nudged(seed=seed)[1] for seed in range(_NEARBY_POINTS))
+        points = (next(iter(self.objective.nudged(seed=seed))) for seed in range(_NEARBY_POINTS))
         slopes = np.sort([self.objective.slopes(probes, point) for point in points], axis=0)
         low, high = slopes[0], slopes[-1]
         several = (np.diff(slopes, axis=0) > VISIBLE * (high - low)).sum(axis=0) > 1
@@ -242,6 +241,6 @@ def _nearest_between(
     return nearest, np.where(near_loose, loose.error, tight.error)
 
 
-def _power_of_two(steps: np.ndarray) -> np.ndarray:
-    """Such a step is added without rounding."""
-    return 2 ** np.round(np.log2(steps))
+def first_step(probes: Probes, objective: Objective) -> np.ndarray:
+    """It balances truncation against rounding, and as a power of two it is added exactly."""
+    return 2 ** np.round(np.log2(probes.scale * objective.roundoff ** (1 / 3)))

@@ -3,7 +3,7 @@
 import dataclasses
 import re
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -11,9 +11,9 @@ import numpy as np
 
 from gradcheck._attribution import scan_position
 from gradcheck._capture import capture
-from gradcheck._causes import finding
 from gradcheck._lanes import has_own_derivative
 from gradcheck._problem import Arrays, Mode, Problem
+from gradcheck._report import finding
 from jaxops.program import Op, Proceed, Rule, bodies, is_inexact
 from jaxops.report import Finding
 
@@ -28,7 +28,8 @@ _OVERFLOW = (
 _LABEL = re.compile(r"@op(\d+)")
 
 
-class Place(NamedTuple):
+@dataclasses.dataclass(frozen=True)
+class Place:
     """An element of the derivative program's results, which start with the function's outputs."""
 
     result: int
@@ -47,32 +48,28 @@ def explain_nonfinite(
     number = int(np.asarray(origin).reshape(-1)[place.index])
     labels = _LABEL.findall(taint.origins[number - 1].op.scope) if number else []
     if not labels:
-        message = (
-            f"{place.description} It comes from an input or a constant, or only when compiled."
-        )
-        return Finding(
-            kind="nonfinite", name="input", source=problem.program.site.source, message=message
-        )
+        reason = "It comes from an input or a constant, or appears only when compiled."
+        return finding("nonfinite", problem.program, f"{place.description} {reason}")
     made, op = taint.origins[number - 1], label.ops[int(labels[-1])]
     [calls] = capture(problem.program, inputs, [op], iteration=scan_position(made.op))
-    operands = [_shown(v, made) for v in (calls[0] if calls else []) if is_inexact(jax.typeof(v))]
-    name = finding("", op, "").name
-    subject = f"`{name}`" if made.op.name == op.name else f"The derivative of `{name}`"
-    given = (
-        f" at the operand{'s' * (len(operands) > 1)} {' and '.join(operands[:3])}"
-        if operands
-        else ""
-    )
-    where = f" (element {list(made.index)})" if made.index else ""
-    when = (
-        f" in loop iteration {', '.join(map(str, made.op.iteration))}" if made.op.iteration else ""
-    )
+    operands = [_shown(value, made) for call in calls for value in call if _is_float_array(value)]
+    name = op.function or op.name
+    words = [
+        f"`{name}`" if made.op.name == op.name else f"The derivative of `{name}`",
+        f"gives {made.value}",
+    ]
+    if operands:
+        words.append(f"at the operand{'s' * (len(operands) > 1)} {' and '.join(operands[:3])}")
+    if made.index:
+        words.append(f"(element {list(made.index)})")
+    if made.op.iteration:
+        words.append(f"in loop iteration {', '.join(map(str, made.op.iteration))}")
     remedy = _OVERFLOW if only_narrow else _REPEATED if name in ("svd", "eigh", "eig") else _GUARD
-    message = f"{subject} gives {made.value}{given}{where}{when}. {place.description} {remedy}"
-    return finding("nonfinite", op, message)
+    return finding("nonfinite", op, f"{' '.join(words)}. {place.description} {remedy}")
 
 
-class _Origin(NamedTuple):
+@dataclasses.dataclass(frozen=True)
+class _Origin:
     op: Op
     shape: tuple[int, ...]
     index: tuple[int, ...]

@@ -32,10 +32,11 @@ class Outcome:
             for row in rows[:, None]:
                 yield elements[row], verdicts[row]
 
-    def worst(self) -> tuple[Elements, Verdicts] | None:
+    def worst(self) -> tuple[Elements, Verdicts]:
         """The element with the largest gap, among those in the worst state."""
-        for state in reversed(State):
-            tops = [(e, v, v.worst_first(state)[:1]) for e, v in self.compared]
-            if found := [(e[row], v[row]) for e, v, row in tops if len(row)]:
-                return max(found, key=lambda pair: np.nan_to_num(pair[1].gap[0]))
-        return None
+        state = State(max(verdicts.state.max() for _, verdicts in self.compared))
+        tops = (
+            (each, verdicts, verdicts.worst_first(state)[:1]) for each, verdicts in self.compared
+        )
+        found = [(each[row], verdicts[row]) for each, verdicts, row in tops if len(row)]
+        return max(found, key=lambda pair: np.nan_to_num(pair[1].gap[0]))

@@ -15,8 +15,8 @@ from jax import lax
 from gradcheck._rounding import CUSTOM_RULES
 from jaxops.program import Op, Proceed, Program, Rule, bodies, evaluate
 
-_ELEMENTWISE = """abs add and convert_element_type cos div eq erf erfc exp expm1 ge gt integer_pow le
-    log log1p logistic lt max min mul ne neg not or rsqrt select_n sin sqrt square sub tanh"""
+_ELEMENTWISE = """abs add and convert_element_type cos div eq erf erfc exp expm1 ge gt integer_pow
+    le log log1p logistic lt max min mul ne neg not or rsqrt select_n sin sqrt square sub tanh"""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -53,12 +53,18 @@ class _Patchwise(Rule):
         first = patched[0]
         bases = [value.base if isinstance(value, Patched) else value for value in inputs]
         if op.name in _ELEMENTWISE.split() and all(p.position is first.position for p in patched):
-            patches = [v.patch if isinstance(v, Patched) else _sliced(v, first.position) for v in inputs]
+            patches = [
+                v.patch if isinstance(v, Patched) else _sliced(v, first.position) for v in inputs
+            ]
             return [Patched(proceed(op, bases)[0], first.position, proceed(op, patches)[0])]
         if op.name == "transpose":
             position = {op.params["permutation"].index(a): i for a, i in first.position.items()}
             return [Patched(proceed(op, bases)[0], position, proceed(op, [first.patch])[0])]
-        if op.name == "dot_general" and len(patched) == 1 and not op.params["dimension_numbers"][1][0]:
+        if (
+            op.name == "dot_general"
+            and len(patched) == 1
+            and not op.params["dimension_numbers"][1][0]
+        ):
             return [_product(op, int(inputs[0] is not first), first, bases, proceed)]
         return proceed(op, list(map(_dense, inputs)))
 
@@ -68,7 +74,10 @@ def _product(op: Op, side: int, operand: Patched, bases: Sequence[Any], proceed:
     contracted = op.params["dimension_numbers"][0]
     pairs = zip(contracted[side], contracted[1 - side], strict=True)
     facing = {theirs: operand.position[ours] for ours, theirs in pairs if ours in operand.position}
-    factors = [operand.patch - _sliced(operand.base, operand.position), _sliced(bases[1 - side], facing)]
+    factors = [
+        operand.patch - _sliced(operand.base, operand.position),
+        _sliced(bases[1 - side], facing),
+    ]
     [base], [change] = proceed(op, bases), proceed(op, factors[::-1] if side else factors)
 
     free = [axis for axis in range(operand.base.ndim) if axis not in contracted[side]]

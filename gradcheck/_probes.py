@@ -3,10 +3,12 @@
 import dataclasses
 import math
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 
+from gradcheck import _kernels
+from gradcheck._kernels import Part, Scratch
 from gradcheck._problem import Variable
 
 
@@ -41,20 +43,22 @@ class Elements:
         """The least and the most that this distance may be."""
         return np.where(self._sizes > 0, self._sizes, np.minimum(self.scale, 1)), self.scale.clip(1)
 
-    def moved(self, row: int, point: Sequence[Any], step: float) -> list[Any]:
-        leaf = np.array(point[self.leaf])
-        leaf.flat[self.indices[row]] += step
+    def moved(
+        self, row: int, point: Sequence[Any], step: float, scratch: Scratch = None
+    ) -> list[Any]:
+        index = np.uint32(self.indices[row])
+        leaf = _kernels.run(_kernels.at_element, point[self.leaf], index, step, scratch, self.leaf)
         return [*point[: self.leaf], leaf, *point[self.leaf + 1 :]]
 
-    def dot(self, gradient: Sequence[np.ndarray]) -> np.ndarray:
-        return gradient[self.leaf][self.indices].astype(float)
+    def dot(self, gradient: Sequence[Any]) -> np.ndarray:
+        return np.asarray(gradient[self.leaf]).reshape(-1)[self.indices].astype(float)
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Direction:
-    """One probe that moves many elements. `parts` are flat, and steps are multiples of them."""
+    """One probe that moves many elements, each by about its own scale times the step."""
 
-    parts: dict[int, np.ndarray]
+    parts: dict[int, Part]
     finest: float = 1.0
     reach: float = 2.0**-6  # with all elements moving, kinks are that much nearer
 
@@ -72,42 +76,46 @@ class Direction:
     def scale_range(self) -> tuple[np.ndarray, np.ndarray]:
         return np.full(1, self.finest), np.ones(1)
 
-    def moved(self, row: int, point: Sequence[Any], step: float) -> list[Any]:
+    def moved(
+        self, row: int, point: Sequence[Any], step: float, scratch: Scratch = None
+    ) -> list[Any]:
         moved = list(point)
         for leaf, part in self.parts.items():
-            base = np.asarray(point[leaf])
-            moved[leaf] = np.multiply(part, step, dtype=base.dtype).reshape(base.shape)
-            moved[leaf] += base
+            moved[leaf] = _kernels.run(_kernels.along, point[leaf], part, step, scratch, leaf)
         return moved
 
-    def dot(self, gradient: Sequence[np.ndarray]) -> np.ndarray:
-        products = (_dot(gradient[leaf], part) for leaf, part in self.parts.items())
-        return np.full(1, sum(products))
+    def dot(self, gradient: Sequence[Any]) -> np.ndarray:
+        return self.sums(gradient)[:1]
 
-    @property
-    def norm(self) -> float:
-        return math.hypot(*(np.linalg.norm(part) for part in self.parts.values()))
-
-    def spread(self, gradient: Sequence[np.ndarray]) -> float:
-        """The root of the sum of the squared terms of `dot`."""
-        terms = (
-            np.nan_to_num(gradient[leaf] * part, copy=False) for leaf, part in self.parts.items()
+    def sums(self, gradient: Sequence[Any], scratch: Scratch = None) -> np.ndarray:
+        """The slope along this direction, and the root of the sum of its terms' squares."""
+        terms = self.moved(0, gradient, 0, scratch)
+        sums = [_kernels.sums(terms[leaf]) for leaf in self.parts]
+        slopes, squares = np.array(sums, float).T
+        return np.array(
+            [math.fsum(slopes) if np.isfinite(slopes).all() else np.nan, squares.sum() ** 0.5]
         )
-        return math.hypot(*map(np.linalg.norm, terms))
 
-    def damped(self, gradient: Sequence[np.ndarray], cap: float) -> "Direction":
-        """With no term of `dot` much over `cap`."""
+    def only(self, leaves: Sequence[int], **changes: Any) -> Self:
+        """The same direction over fewer leaves, with `changes` to each of their parts."""
+        return dataclasses.replace(
+            self, parts={i: self.parts[i]._replace(**changes) for i in leaves}
+        )
+
+    def without(self, leaf: int, index: int) -> Self:
+        part = self.parts[leaf]
+        excluded = np.array([index, *part.excluded[:-1]], np.uint32)
+        return dataclasses.replace(
+            self, parts=self.parts | {leaf: part._replace(excluded=excluded)}
+        )
+
+    def damped(self, gradient: Sequence[Any], cap: float, reach: float) -> "Direction":
+        """With no term of the slope much over `cap`, which allows longer steps."""
         parts = {
-            leaf: part / (1 + np.nan_to_num(np.abs(gradient[leaf] * part)) / cap)
+            leaf: part._replace(gradient=gradient[leaf], damping=part.damping + 1 / cap)
             for leaf, part in self.parts.items()
         }
-        return Direction(parts, self.finest, reach=2.0**-2)
-
-
-def _dot(gradient: np.ndarray, part: np.ndarray) -> float:
-    product = np.einsum("i,i", gradient, part, dtype=float)
-    # An element that is not checked may have no finite gradient.
-    return product if np.isfinite(product) else np.dot(gradient[part != 0], part[part != 0])
+        return Direction(parts, self.finest, reach)
 
 
 Probes = Elements | Direction

@@ -41,19 +41,24 @@ class Variable:
     def indices(self) -> np.ndarray:
         return np.arange(self.count) if self.selected is None else self.selected
 
-    def pick(self, array: np.ndarray) -> np.ndarray:
-        """The selected elements of a flat array."""
-        return array if self.selected is None else array[self.selected]
+    @cached_property
+    def mask(self) -> np.ndarray | None:
+        return None if self.selected is None else self.ones() != 0
 
-    def sample(self, array: np.ndarray) -> np.ndarray:
-        """Magnitudes of some selected elements of a flat array, enough for a median."""
+    def pick(self, array: Any) -> np.ndarray:
+        """The selected elements of an array of this shape."""
+        flat = np.asarray(array).reshape(-1)
+        return flat if self.selected is None else flat[self.selected]
+
+    def sample(self, array: Any) -> np.ndarray:
+        """Some of those, enough for a median."""
         picked = self.pick(array)
-        return np.abs(picked[:: (len(picked) // _SAMPLE) | 1].astype(np.float64))
+        return picked[:: (len(picked) // _SAMPLE) | 1].astype(np.float64)
 
     @cached_property
     def typical(self) -> float:
         """The scale of an element that is zero, or happens to be near it."""
-        sizes = self.sample(self.flat)
+        sizes = np.abs(self.sample(self.flat))
         sizes = sizes[np.isfinite(sizes) & (sizes > 0)]
         return float(np.median(sizes)) if sizes.size else 1.0
 
@@ -198,10 +203,10 @@ class Problem:
         return dataclasses.replace(self, function=lambda xs, rest: derivative(xs, rest, seeds)[1])
 
 
-def random_weights(rng: np.random.Generator, shape: Any, dtype: Any = np.float64) -> np.ndarray:
+def random_weights(rng: np.random.Generator, shape: Any) -> np.ndarray:
     """Either sign and sizes from 1/2 to 3/2: none hides an error, and no two errors cancel."""
-    uniform = rng.random(shape, dtype) * 2 - 1
-    return np.asarray(uniform + np.copysign(0.5, uniform), dtype)
+    uniform = rng.random(shape) * 2 - 1
+    return np.asarray(uniform + np.copysign(0.5, uniform))
 
 
 def _derivative(function: Callable[[Arrays, Arrays], Arrays], mode: Mode) -> Callable[..., Any]:

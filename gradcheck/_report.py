@@ -3,7 +3,16 @@
 import dataclasses
 from typing import Any
 
-from jaxops.report import Report, Table
+from jaxops.program import Op, Program
+from jaxops.report import Finding, Report, Table
+
+
+def finding(kind: str, culprit: Op | Program, message: str) -> Finding:
+    """A finding on one op, or on the function as a whole."""
+    if isinstance(culprit, Program):
+        return Finding(kind=kind, name="function", source=culprit.site.source, message=message)
+    name = culprit.function or culprit.name
+    return Finding(kind=kind, name=name, source=culprit.source, message=message)
 
 
 @dataclasses.dataclass(frozen=True)

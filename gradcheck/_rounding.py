@@ -47,8 +47,11 @@ def _constants(traced: Program, inside: Sequence[str] = ()) -> dict[Any, Any]:
     for op in traced.ops():
         if not inside or any(outer.name in inside for outer in (op, *op.ancestors)):
             found += [const for body in bodies(op) for const in body.consts]
-            literals = [atom for atom in op.eqn.invars if isinstance(atom, core.Literal)]
-            found += [np.asarray(a.val, a.aval.dtype) for a in literals if is_inexact(a.aval)]
+            pairs = zip(op.eqn.invars, op.in_types, strict=True)
+            literals = [
+                (a.val, t) for a, t in pairs if isinstance(a, core.Literal) and is_inexact(t)
+            ]
+            found += [np.asarray(value, aval.dtype) for value, aval in literals]
     floats = [np.asarray(value) for value in found if is_inexact(value)]
     return {
         (value.shape, np.abs(value.flat[:64]).tobytes()): value.dtype
@@ -70,13 +73,12 @@ class Wobble(Rule):
     Goes before `Retype`. Equal constants move alike in every program.
     """
 
-    def __init__(self, pattern: Any, kept: Iterable[tuple[int, ...]], constants: Any = None):
-        """`kept` are the paths of the ops of a fixed type. `constants` scales how far those move."""
+    def __init__(self, pattern: Any, kept: Iterable[tuple[int, ...]], constants: Any) -> None:
+        """`kept` are the paths of ops of a fixed type. `constants` scales how far constants go."""
         self.pattern, self.kept, self.constants = pattern, set(kept), constants
 
     def apply(self, op: Op, inputs: Sequence[Any], proceed: Proceed) -> list[Any]:
-        if self.constants is not None:
-            inputs = list(map(self._constant, inputs, op.in_types))
+        inputs = list(map(self._constant, inputs, op.in_types))
         if op.path not in self.kept or not rounds_floats(op):
             return proceed(op, inputs)
         outputs = proceed(op, list(map(self._dithered, inputs, op.in_types)))
@@ -95,8 +97,11 @@ class Wobble(Rule):
     def _dithered(self, value: Any, aval: Any) -> Any:
         if not is_inexact(aval):
             return value
-        places = jnp.arange(1, aval.size + 1, dtype=self.pattern.dtype).reshape(aval.shape)
-        return self._moved(value, 2 * unit_roundoff([aval.dtype]), jnp.sqrt(places))
+        # The pattern follows the value, so that ties stay ties.
+        phase = 1 + 1e3 * jnp.log(jnp.abs(value).astype(self.pattern.dtype))
+        return self._moved(
+            value, 2 * unit_roundoff([aval.dtype]), jnp.nan_to_num(phase, posinf=0, neginf=0)
+        )
 
     def _moved(self, value: Any, amount: Any, phase: Any) -> jax.Array:
         factor = 1 + amount * jnp.sign(jnp.sin(self.pattern * phase))

@@ -11,7 +11,7 @@ from gradcheck._config import Config
 from gradcheck._engine import Engine
 from gradcheck._judge import Judge, State, Verdicts
 from gradcheck._objective import Objective
-from gradcheck._probes import Direction, Elements
+from gradcheck._probes import Elements
 from gradcheck._problem import Mode, Problem, as_struct
 from gradcheck._sweep import sweep
 from jaxops.program import Op, is_inexact
@@ -43,7 +43,7 @@ def call_as_problem(op: Op, inputs: Sequence[Any], moving: Sequence[bool]) -> Pr
 
 def check_rule(problem: Problem, mode: Mode, engine: Engine, config: Config) -> RuleCheck:
     config = Config(max_rel_error=config.max_rel_error, progress=False)
-    objective = Objective(problem, problem.trace_derivative(mode), mode, engine, config.seed)
+    objective = Objective(problem, mode, engine, config.seed)
     objective = objective.doubled_back() if objective.is_scalar else objective
     outcome, judge = sweep(objective, config), Judge.of_elements(objective, config)
     worst: dict[int, Elements] = {}
@@ -60,10 +60,10 @@ def _describe(judge: Judge, worst: Elements) -> str:
     sample = dataclasses.replace(worst, indices=indices)
     verdicts = judge.examine(sample)
     index = list(variable.index(worst.indices[0]))
+    pattern, place = _pattern(judge.objective, sample, verdicts), f" at {index}" if index else ""
     return (
-        f"for argument `{variable.path}` it is {_pattern(judge.objective, sample, verdicts)}: "
-        f"{f'at {index} ' if index else ''}it gives {verdicts.analytic[0]:.6g} where differences "
-        f"give {verdicts.numeric[0]:.6g}"
+        f"for argument `{variable.path}` it is {pattern} (on a trial it gives "
+        f"{verdicts.analytic[0]:.6g}{place}, and differences {verdicts.numeric[0]:.6g})"
     )
 
 
@@ -83,22 +83,20 @@ def _pattern(objective: Objective, sample: Elements, verdicts: Verdicts) -> str:
     if matches(analytic, factor * numeric):
         return f"off by a constant factor of {factor:.6g}"
     if (gradient := objective.gradient) is not None:
-        matrix = gradient[sample.leaf].reshape(sample.variable.value.shape)
+        matrix = np.asarray(gradient[sample.leaf])
         square = matrix.ndim > 1 and matrix.shape[-1] == matrix.shape[-2]
         if square and matches(matrix.mT.reshape(-1)[sample.indices], numeric):
             return "transposed"
-        if (pushed := _pushed_forward(objective, sample, verdicts.step[0])) is not None:
-            if matches(analytic, pushed):
-                return "transposed (it multiplies by the Jacobian, not by its transpose)"
-    if wrong.sum() < len(wrong) / 2 or (wrong.any() and not analytic[wrong].any()):
-        for name, expected in (
-            ("zero", 0),
-            ("negated", -1),
-            (f"off by a factor of {factor:.6g}", factor),
-        ):
-            if matches(analytic, expected * numeric, wrong):
-                return f"{name} in some elements"
-    return "wrong"
+        pushed = _pushed_forward(objective, sample, float(verdicts.step[0]))
+        if pushed is not None and matches(analytic, pushed):
+            return "transposed, multiplying by the Jacobian and not by its transpose"
+    if not analytic[wrong].any():
+        return "zero in some elements"
+    if matches(analytic, -numeric, wrong):
+        return "negated in some elements"
+    if wrong.sum() > 1 and matches(analytic, factor * numeric, wrong):
+        return f"off by a factor of {factor:.6g} in some elements"
+    return "wrong" if wrong.sum() > len(wrong) / 2 else "wrong in some elements"
 
 
 def _pushed_forward(objective: Objective, sample: Elements, step: float) -> np.ndarray | None:
@@ -106,6 +104,15 @@ def _pushed_forward(objective: Objective, sample: Elements, step: float) -> np.n
     weights = objective.baseline.weights
     if [weight.shape for weight in weights] != [sample.variable.value.shape]:
         return None
-    along, step = Direction({sample.leaf: weights[0].reshape(-1)}), min(step, 1e-4)
-    [up], [down] = (objective.outputs(along.moved(0, objective.point, s)) for s in (step, -step))
+    point, leaf, step = objective.point, sample.leaf, min(step, 1e-4)
+    [up], [down] = (
+        objective.outputs(
+            [
+                *point[:leaf],
+                np.asarray(np.asarray(point[leaf]) + side * weights[0]),
+                *point[leaf + 1 :],
+            ]
+        )
+        for side in (step, -step)
+    )
     return (up - down).reshape(-1)[sample.indices] / (2 * step)

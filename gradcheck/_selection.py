@@ -67,6 +67,7 @@ def _masks(paths: Sequence[str], tree: Any, mask: Any) -> dict[str, Any]:
 
 def _spread(prefix: Any, tree: Any) -> list[Any] | None:
     """The part of `prefix` over each array of `tree`, or None if the structures differ."""
+    structure: Any
     masks, structure = jax.tree.flatten(prefix, is_leaf=lambda m: m is None or _is_boolean_list(m))
     try:
         subtrees = structure.flatten_up_to(tree)

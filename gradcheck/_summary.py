@@ -11,7 +11,7 @@ from gradcheck._judge import RUNGS, Judge, State, Verdicts
 from gradcheck._objective import Objective
 from gradcheck._outcome import Outcome
 from gradcheck._probes import Elements
-from gradcheck._report import Comparison, Coverage, Curves, GradientReport
+from gradcheck._report import Comparison, Coverage, Curves, GradientReport, finding
 from jaxops.report import Finding, Status, counted, listed
 
 _MOST_UNDECIDED = 100
@@ -25,7 +25,7 @@ def summarize(
     """`subject` is what was checked, such as "the gradient"."""
     coverage = tuple(_coverage(objective, outcome))
     mismatches = sorted(_rows(outcome.each(State.WRONG)), key=lambda row: -row.abs_error)
-    status, summary, findings = _verdict(objective, outcome, config, subject, mismatches)
+    status, summary, findings = _verdict(objective, outcome, config, subject)
     return GradientReport(
         status=status,
         summary=summary,
@@ -40,62 +40,59 @@ def summarize(
     )
 
 
-def _verdict(
-    objective: Objective,
-    outcome: Outcome,
-    config: Config,
-    subject: str,
-    wrong: Sequence[Comparison],
+def _failure(
+    objective: Objective, outcome: Outcome, config: Config, subject: str
 ) -> tuple[Status, str, list[Finding]]:
-    def general(kind: str, message: str) -> Finding:
-        source = objective.problem.program.site.source
-        return Finding(kind=kind, name="function", source=source, message=message)
-
-    if wrong and (worst := outcome.worst()):
-        try:
-            findings = find_causes(objective, *worst, config)
-        except Exception as error:  # the verdict stands without its cause
-            if config.debug:
-                raise
-            findings = [general("mismatch", f"The search for the cause stopped at {error!r}.")]
-        leaves = list(dict.fromkeys(row.path for row in wrong))
-        if findings and all(finding.kind == SOLVER_TOLERANCE for finding in findings):
-            return (
-                "inconclusive",
-                f"{subject} is only as exact as a solver in the function",
-                findings,
-            )
-        slopes = (
-            f"At `{worst[0].label(0)}` JAX gives {worst[1].analytic[0]:.6g} and differences give "
-            f"{worst[1].numeric[0]:.6g}"
-        )
-        if not findings and not worst[1].numeric[0] and not config.single_step:
-            message = f"{slopes}: rounding inside the function swallows small steps. Rescale it."
-            return "inconclusive", "the function does not change", [general("undecided", message)]
-        cause = (
-            f", because of `{findings[0].name}`"
-            if findings and findings[0].kind != "mismatch"
-            else ""
-        )
-        findings = findings or [general("mismatch", f"{slopes}. No single op accounts for it.")]
-        return "failed", f"{subject} by {listed(leaves, 3)} is wrong{cause}", findings
-    if undecided := outcome.count(State.UNDECIDED) or outcome.doubt:
-        reason = (
-            outcome.doubt or f"differences do not converge at {counted(int(undecided), 'element')}"
-        )
-        remedy = (
-            "Check some elements with `method='elements', max_per_param=100`."
-            if outcome.doubt
-            else "The function is too noisy, too steep or not defined near this point; try another."
-        )
+    traced, (element, verdict) = objective.problem.program, outcome.worst()
+    slopes = (
+        f"At `{element.label(0)}` JAX gives {verdict.analytic[0]:.6g} and differences give "
+        f"{verdict.numeric[0]:.6g}."
+    )
+    leaves = dict.fromkeys(wrong.variable.path for wrong, _ in outcome.each(State.WRONG))
+    summary = f"{subject} by {listed(leaves, 3)} is wrong"
+    try:
+        causes = find_causes(objective, element, verdict, config)
+    except Exception as error:  # the verdict stands without its cause
+        if config.debug:
+            raise
+        message = f"{slopes} The search for the cause stopped at {error!r}."
+        return "failed", summary, [finding("mismatch", traced, message)]
+    if causes and all(cause.kind == SOLVER_TOLERANCE for cause in causes):
+        return "inconclusive", f"{subject} is only as exact as a solver in the function", causes
+    if causes:
+        return "failed", f"{summary}, because of `{causes[0].name}`", causes
+    if verdict.numeric[0] == 0 and not config.single_step:
+        message = f"{slopes} Rounding inside the function swallows small steps; rescale it."
         return (
             "inconclusive",
-            reason,
-            [general("undecided", f"No slope could be measured well enough. {remedy}")],
+            "the function does not change",
+            [finding("undecided", traced, message)],
         )
-    count, leaves_count = objective.problem.count, len(objective.variables)
-    extent = f"{counted(count, 'element')} of {counted(leaves_count, 'leaf', 'leaves')}"
-    return "passed", f"{subject} matches central differences at {extent}", []
+    return (
+        "failed",
+        summary,
+        [finding("mismatch", traced, f"{slopes} No single op accounts for it.")],
+    )
+
+
+def _verdict(
+    objective: Objective, outcome: Outcome, config: Config, subject: str
+) -> tuple[Status, str, list[Finding]]:
+    if outcome.count(State.WRONG):
+        return _failure(objective, outcome, config, subject)
+    if outcome.doubt:
+        summary = outcome.doubt
+        message = "Check some elements instead, with `method='elements', max_per_param=100`."
+    elif undecided := outcome.count(State.UNDECIDED):
+        summary = f"differences do not converge at {counted(undecided, 'element')}"
+        message = (
+            "The function is too noisy, too steep or not defined near this point; try another."
+        )
+    else:
+        elements = counted(objective.problem.count, "element")
+        leaves = counted(len(objective.variables), "leaf", "leaves")
+        return "passed", f"{subject} matches central differences at {elements} of {leaves}", []
+    return "inconclusive", summary, [finding("undecided", objective.problem.program, message)]
 
 
 def _rows(pairs: Iterator[tuple[Elements, Verdicts]]) -> Iterator[Comparison]:
@@ -137,12 +134,12 @@ def _notes(
     resolution = max(leaf.resolution for leaf in coverage if leaf.checked)
     if np.isfinite(resolution) and not outcome.count(State.WRONG):
         note += (
-            f" An error over {resolution:.1g} and over {config.max_rel_error:g} relative, in any one"
-            " of them, would have shown."
+            f" An error over {resolution:.1g}, and over {config.max_rel_error:g} relative, would"
+            " have shown in any one of them."
         )
     yield note
     if outcome.method == "directions" and outcome.count(State.WRONG):
-        yield "More elements may be wrong than were narrowed down; `method='elements'` lists more."
+        yield "More elements may be wrong than these; `method='elements'` lists them."
     if doubtful := outcome.count(State.DOUBTFUL):
         yield f"Another {doubtful:,} differ at the first step, and were not looked at again."
     if kinks := outcome.count(State.ON_KINK):
@@ -166,8 +163,8 @@ def _curves(objective: Objective, outcome: Outcome, config: Config) -> Curves | 
     )
     label, verdict = "a random direction", batches[-1]
     steps, errors = verdict.step, verdict.gap
-    if worst := outcome.worst():
-        element, verdict = worst
+    if outcome.compared:
+        element, verdict = outcome.worst()
         label, steps, errors = element.label(0), verdict.step, verdict.gap
         if verdict.state[0] == State.WRONG or 2 * RUNGS * objective.cost.seconds < _LADDER_SECONDS:
             [steps], [up], [down], _ = Judge.of_elements(objective, config).ladder(element)

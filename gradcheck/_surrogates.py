@@ -50,9 +50,8 @@ def _answers_to(op: Op, name: str) -> bool:
 
 
 def step_control(traced: Program) -> list[Op]:
-    """Where a library's solver, such as an adaptive integrator, keeps its steps out of gradients."""
-    stops = (op for op in traced.ops() if op.name == "stop_gradient" and not op.written_in)
-    found = list(stops)
+    """Where a library's solver, such as an adaptive integrator, hides its steps from gradients."""
+    found = [op for op in traced.ops() if op.name == "stop_gradient" and not op.written_in]
     in_loop = any(outer.name == "while" for op in found for outer in op.ancestors)
     return found if in_loop else []
 

@@ -8,11 +8,11 @@ import numpy as np
 from jax.extend import core
 
 from gradcheck._capture import capture
-from gradcheck._causes import finding
 from gradcheck._lanes import hidden_from_derivative
-from gradcheck._nonfinite import Place, explain_nonfinite
 from gradcheck._objective import Objective
-from gradcheck._problem import Arrays, Mode, Problem
+from gradcheck._problem import Mode, Problem
+from gradcheck._replay import WideReplay
+from gradcheck._report import finding
 from gradcheck._rounding import CUSTOM_RULES, float_types, unit_roundoff
 from gradcheck._rule_check import call_as_problem
 from jaxops.program import Op, Program, is_inexact
@@ -38,12 +38,10 @@ def undifferentiable(problem: Problem, mode: Mode, error: Exception) -> Finding:
             return finding("no_derivative", op, message)
         except Exception:  # it fails for a reason of its own, such as an argument it never gets
             continue
-    culprits = (op for op in problem.program.ops() if op.name == "while" or "callback" in op.name)
-    if op := next((op for op in culprits if not hidden_from_derivative(op)), None):
-        return finding(
-            "no_derivative", op, message + (" Try `mode='forward'`." * (op.name == "while"))
-        )
-    return _general(problem, "no_derivative", message)
+    reached = (op for op in problem.program.ops() if not hidden_from_derivative(op))
+    culprit = next((op for op in reached if op.name == "while" or "callback" in op.name), None)
+    remedy = " Try `mode='forward'`." if culprit and culprit.name == "while" else ""
+    return finding("no_derivative", culprit or problem.program, message + remedy)
 
 
 def malformed(problem: Problem, derivative: Program) -> Iterator[Finding]:
@@ -52,39 +50,26 @@ def malformed(problem: Problem, derivative: Program) -> Iterator[Finding]:
             core.check_jaxpr(traced.jaxpr.jaxpr)
         except core.JaxprTypeError as error:
             reason = str(error).splitlines()[0]
-            yield _general(problem, "malformed", f"The {name}'s program is ill-typed: {reason}")
-
-
-def nonfinite_value(objective: Objective, native: Arrays, seeds: Arrays) -> Iterator[Finding]:
-    """`native` are the derivative program's results in the user's own types."""
-    for result, wide in enumerate(objective.baseline.outputs):
-        output = np.asarray(native[result]).reshape(-1)
-        if len(bad := np.flatnonzero(~np.isfinite(output))):
-            place = Place(result, bad[0], f"That makes the function's value {output[bad[0]]}.")
-            only_narrow = bool(np.isfinite(wide).all())
-            yield explain_nonfinite(objective.problem, objective.mode, seeds, place, only_narrow)
-            return
+            yield finding(
+                "malformed", problem.program, f"The {name}'s program is ill-typed: {reason}"
+            )
 
 
 def inconsistent(objective: Objective) -> Iterator[Finding]:
-    """The function has to give one value: twice, traced anew, and under differentiation."""
+    """The function has to give one value: run twice, traced anew, and under differentiation."""
     problem, outputs = objective.problem, objective.baseline.outputs
-    remedy = "Make it pure: fix its random keys and draw no numbers from NumPy or Python."
-    if gap := _gap(outputs, objective.outputs(objective.point), _SAME + 64 * objective.roundoff):
+    tolerance = _SAME + 64 * objective.roundoff
+    remedy = "Make it pure: fix its random keys, and draw no numbers from NumPy or Python."
+    if gap := _gap(outputs, objective.outputs(objective.point), tolerance):
         message = f"Two runs at the same point differ by {gap:.3g}. {remedy}"
-        callbacks = [op for op in objective.kept if "callback" in op.name]
-        callbacks += [op for op in problem.program.ops() if "callback" in op.name]
-        yield (
-            finding("nondeterministic", callbacks[0], message)
-            if callbacks
-            else _general(problem, "nondeterministic", message)
-        )
-    elif _gap(outputs, objective.differentiated_outputs, _SAME + 64 * objective.roundoff):
-        inputs, rules = objective.point + objective.fixed, objective.engine.rules()
-        again = dataclasses.replace(problem).program.run(inputs, rules)
-        if gap := _gap(outputs, again, _SAME + 64 * objective.roundoff):
+        callback = next((op for op in problem.program.ops() if "callback" in op.name), None)
+        yield finding("nondeterministic", callback or problem.program, message)
+    elif _gap(outputs, objective.differentiated_outputs, tolerance):
+        inputs = objective.point + objective.fixed
+        traced_anew = WideReplay(dataclasses.replace(problem).program, objective.engine, inputs)
+        if gap := _gap(outputs, traced_anew(inputs), tolerance):
             message = f"Two calls at the same point differ by {gap:.3g}. {remedy}"
-            yield _general(problem, "nondeterministic", message)
+            yield finding("nondeterministic", problem.program, message)
         else:
             yield from _forward_passes(objective)
 
@@ -98,15 +83,14 @@ def _forward_passes(objective: Objective) -> Iterator[Finding]:
             call = call_as_problem(op, inputs, [True] * len(inputs))
             if not call.variables:
                 continue
-            derivative = call.trace_derivative(objective.mode)
-            local = Objective(call, derivative, objective.mode, engine, objective.seed)
+            local = Objective(call, objective.mode, engine, objective.seed)
             rounding = _SAME + 16 * unit_roundoff(float_types([op]))
             if gap := _gap(local.baseline.outputs, local.differentiated_outputs, rounding):
                 yield finding(
                     "forward_pass",
                     op,
                     f"Under differentiation `{op.function}` returns another value than it does "
-                    f"alone, by up to {gap:.3g}. Make the rule's first result what the function returns.",
+                    f"alone, by up to {gap:.3g}. Make the rule return the function's own value.",
                 )
                 return
 
@@ -114,7 +98,7 @@ def _forward_passes(objective: Objective) -> Iterator[Finding]:
 def unused(objective: Objective) -> list[str]:
     """The variables that have no gradient, and whose values make no difference."""
     found = []
-    for leaf in np.flatnonzero(objective.leaf_norms == 0):
+    for leaf in np.flatnonzero(objective.leaf_norms == 0).tolist():
         along = objective.direction(0, 1.0, [leaf])
         if not objective.changes(along, np.array([[0.5, -0.5]]))[1].any():
             found.append(objective.variables[leaf].path)
@@ -132,7 +116,3 @@ def _gap(first: Sequence[np.ndarray], second: Sequence[np.ndarray], tolerance: f
     size = max((np.abs(a[np.isfinite(a)]).max(initial=0) for a, _ in pairs), default=0)
     gap = max((np.nan_to_num(np.abs(a - b)).max() for a, b in pairs), default=0)
     return float(gap) if gap > tolerance * size else 0.0
-
-
-def _general(problem: Problem, kind: str, message: str) -> Finding:
-    return Finding(kind=kind, name="function", source=problem.program.site.source, message=message)

@@ -24,6 +24,10 @@ def expansion(primitive: core.Primitive) -> Callable[..., Any]:
     return primitive.to_lojax
 
 
+def high_level_name(params: Mapping[str, Any]) -> str:
+    return type(params["_prim"]).__name__
+
+
 def closed(jaxpr: Any) -> core.ClosedJaxpr:
     """Up to 0.10 some primitives hold an open jaxpr; by 0.12 there is one class."""
     return jaxpr if isinstance(jaxpr, core.ClosedJaxpr) else core.ClosedJaxpr(jaxpr, ())
@@ -54,11 +58,11 @@ def definition(jaxpr: core.ClosedJaxpr) -> tuple[str, str]:
 
 
 def argument_names(params: Mapping[str, Any]) -> list[str]:
-    """Those of a function with a custom rule. For a custom_vjp only its forward pass has them."""
-    holder = (
-        params.get("fwd_jaxpr_thunk") or params.get("jvp_jaxpr_fun") and params["call_jaxpr"].jaxpr
+    """Those of a function with a custom rule. A custom_vjp keeps them on its forward pass."""
+    holder = params.get("fwd_jaxpr_thunk") or (
+        params.get("jvp_jaxpr_fun") and params["call_jaxpr"].jaxpr
     )
-    return list(holder and holder.debug_info.arg_names or ())
+    return list((holder and holder.debug_info.arg_names) or ())
 
 
 def implementation(primitive: core.Primitive) -> Callable[..., Any] | None:

@@ -27,7 +27,7 @@ def along_values(
             trace = _Trace(parent)
             with core.set_current_trace(trace):
                 outputs = function(*map(functools.partial(_Tracer, trace), staged, values))
-        on_path = functools.reduce(jnp.logical_and, [_same(*pair) for pair in trace.read], True)
+        on_path = jnp.all(jnp.array([_same(*pair) for pair in trace.read], bool))
         outputs = [_staged(output) for output in outputs]
         return [jnp.where(on_path, out, np.nan) if is_inexact(out) else out for out in outputs]
 

@@ -140,6 +140,8 @@ class Op:
 
     @property
     def _callee(self) -> tuple[str | None, str | None]:
+        if self.name == _compat.HIGH_LEVEL:
+            return _compat.high_level_name(self.params), None
         jaxpr = self.params.get("jaxpr" if self.name == "jit" else "call_jaxpr")
         return _compat.definition(_compat.closed(jaxpr)) if jaxpr else (None, None)
 

@@ -16,8 +16,8 @@ __all__ = [
     "Viewable",
     "counted",
     "did_you_mean",
-    "listed",
     "figure",
+    "listed",
     "progress",
     "shortened",
 ]

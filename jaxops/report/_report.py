@@ -5,7 +5,7 @@ import json
 import math
 import os
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any, Literal, Self
 
 import numpy as np
 
@@ -39,6 +39,9 @@ class Report(Viewable):
 
     def __bool__(self) -> bool:
         return self.status == "passed"
+
+    def with_notes(self, *notes: str) -> Self:
+        return dataclasses.replace(self, notes=(*self.notes, *notes))
 
     def tables(self) -> list[Table]:
         return []

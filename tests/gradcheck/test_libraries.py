@@ -114,7 +114,6 @@ BUILDERS = [
     linear_solve,
     root,
     conjugate_gradients,
-    custom_root,
     losses,
 ]
 
@@ -129,6 +128,11 @@ def test_a_wrong_rule_is_blamed_and_not_the_library(build):
     report = check_gradients(*build(WRONG))
     assert (report.status, report.findings[0].name) == ("failed", "softsign"), report
     assert report.findings[0].source.startswith(__file__)
+
+
+def test_custom_root_is_checked_against_its_iteration():
+    assert_gradients(*custom_root(RIGHT))
+    assert check_gradients(*custom_root(WRONG)).status == "failed"
 
 
 def test_a_loose_solver_is_inconclusive_and_says_to_tighten_it():

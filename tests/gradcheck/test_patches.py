@@ -29,4 +29,6 @@ def test_a_patched_run_equals_a_run_on_the_changed_array(f):
     patched = jax.vmap(lambda i: run_patched(traced, [Patched.moved(w, i, 0.5)], [])[0])
     changed = jax.vmap(lambda i: f(w.ravel().at[i].add(0.5).reshape(w.shape)))
     indices = jnp.arange(w.size)
-    np.testing.assert_allclose(jax.jit(patched)(indices), jax.jit(changed)(indices), atol=1e-4, rtol=1e-2)
+    np.testing.assert_allclose(
+        jax.jit(patched)(indices), jax.jit(changed)(indices), atol=1e-4, rtol=1e-2
+    )

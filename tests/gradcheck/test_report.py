@@ -77,3 +77,8 @@ def test_the_plot_has_slopes_and_a_ladder_of_steps():
     assert len(steps.lines[0].get_xdata()) > 10
     figure.canvas.draw()
     matplotlib.pyplot.close(figure)
+
+
+def test_a_gradient_that_its_own_type_loses_gets_a_note():
+    report = check_gradients(lambda x: (1e-4 * x * 1e-4).sum(), jnp.ones(3, "float16"))
+    assert "rounding changes this gradient by 100%" in str(report)

@@ -1,5 +1,7 @@
 """No false alarms: every gradient here is right."""
 
+from itertools import pairwise
+
 import jax
 import jax.numpy as jnp
 import jax.scipy as jsp
@@ -8,6 +10,7 @@ import optax
 import pytest
 from jax import lax
 
+import jaxops
 from gradcheck import assert_gradients, check_gradients
 from tests.gradcheck import rules
 from tests.support import normal
@@ -28,7 +31,7 @@ def relu_network(params, x):
 
 
 def layers(*widths):
-    return [(normal(a, b) / a**0.5, jnp.zeros(b)) for a, b in zip(widths, widths[1:], strict=False)]
+    return [(normal(a, b) / a**0.5, jnp.zeros(b)) for a, b in pairwise(widths)]
 
 
 def only_the_backward_on_host():
@@ -101,6 +104,9 @@ RIGHT = {
     "host_callback_far_out": (lambda x: x + rules.host_sine()(300 + 0.01 * x), X),
     "host_backward": (lambda x: only_the_backward_on_host()(x) - jnp.sin(x) + 1e-3 * x, X),
     "frexp_and_ldexp": (lambda x: jnp.ldexp(jnp.sin(jnp.frexp(x)[0]), 3), POSITIVE),
+    "our_top_k": (lambda x: jaxops.top_k(x, 3)[0], normal(2, 200)),
+    "our_clipping": (lambda tree: jaxops.clip_by_global_norm(tree, 1.0), {"a": X, "b": HALF}),
+    "our_lstm": (jaxops.lstm, normal(3, 2, 2), normal(4, 2, 3), normal(4, 3, 3)),
     "list_of_floats": (lambda xs: xs[0] * jnp.sin(xs[1]), [1.0, 2.0]),
     "empty_leaf": (lambda a, b: a.sum() + b.sum(), jnp.zeros((0, 3)), X),
 }

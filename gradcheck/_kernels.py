@@ -1,0 +1,129 @@
+"""The arithmetic of probes, on arrays of any size.
+
+A direction is a hash of each element's index, and is never stored. Small arrays go through NumPy,
+which has nothing to compile. Large ones go through XLA, which makes a single pass.
+"""
+
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+LARGE = 1 << 16
+MOST_EXCLUDED = 8
+
+Scratch = dict[int, jax.Array] | None
+"""Buffers to write moved leaves into, since fresh memory costs more than the arithmetic does."""
+
+
+class Part(NamedTuple):
+    """A direction's share in one leaf."""
+
+    value: Any
+    least: Any
+    """An element moves by about its own size, or by this if that is more."""
+    seed: Any
+    mask: Any
+    span: Any
+    """The first flat index that moves, and the last."""
+    excluded: Any
+    gradient: Any
+    damping: Any
+
+    @classmethod
+    def of(cls, value: Any, least: float, seed: int, mask: Any) -> "Part":
+        real, index = value.dtype.type, partial(np.array, dtype=np.uint32)
+        nowhere = index([value.size] * MOST_EXCLUDED)
+        return cls(
+            value,
+            real(least),
+            index(seed),
+            mask,
+            index([0, value.size - 1]),
+            nowhere,
+            value,
+            real(0),
+        )
+
+
+def _change(xp: Any, part: Part) -> Any:
+    indices = _indices(xp, part.value.shape)
+    moves = (indices >= part.span[0]) & (indices <= part.span[1]) & xp.isfinite(part.value)
+    for slot in range(MOST_EXCLUDED):
+        moves &= indices != part.excluded[slot]
+    # Either sign and sizes from 1/2 to 3/2, so that no two errors cancel.
+    uniform = (_hashed(indices + part.seed) >> 8).astype(part.value.dtype) / 2**23 - 1
+    change = (uniform + xp.copysign(0.5, uniform)) * xp.maximum(xp.abs(part.value), part.least)
+    change = change / (1 + xp.abs(part.damping * part.gradient * change))
+    return xp.where(moves if part.mask is None else moves & part.mask, change, 0)
+
+
+def along(xp: Any, array: Any, part: Part, step: Any) -> Any:
+    """`array` moved by `step` along `part`; or, for a step of 0, the terms of their dot product.
+
+    One function serves for both so that XLA compiles it once.
+    """
+    change = _change(xp, part)
+    terms = xp.where(change == 0, 0, array * change)  # unchecked elements may hold NaN
+    return xp.where(step == 0, terms, array + step * change)
+
+
+def at_element(xp: Any, array: Any, index: Any, step: Any) -> Any:
+    return xp.where(_indices(xp, array.shape) == index, array + step, array)
+
+
+def run(
+    kernel: Callable[..., Any], array: Any, how: Any, step: float, scratch: Scratch, leaf: int
+) -> Any:
+    """Apply `along` or `at_element`. A result in `scratch` lasts until the next for that leaf."""
+    step = array.dtype.type(step)
+    if array.size < LARGE:
+        return kernel(np, *jax.tree.map(np.asarray, (array, how)), step)
+    with jax.enable_x64(array.dtype == np.float64):
+        buffers = {} if scratch is None else scratch
+        buffer = buffers.pop(leaf) if leaf in buffers else jnp.zeros_like(array)
+        buffers[leaf] = _run_into(kernel, buffer, array, how, step)
+        return buffers[leaf]
+
+
+def allocate_scratch(arrays: Sequence[Any]) -> dict[int, jax.Array]:
+    with jax.enable_x64(arrays[0].dtype == np.float64):
+        return {
+            leaf: jnp.zeros_like(array) for leaf, array in enumerate(arrays) if array.size >= LARGE
+        }
+
+
+def sums(terms: Any) -> tuple[Any, Any]:
+    """The sum of some terms, and the sum of their squares."""
+    if isinstance(terms, np.ndarray):
+        return terms.sum(), np.vdot(terms, terms)
+    with jax.enable_x64(terms.dtype == np.float64):
+        return _sums(terms)
+
+
+@partial(jax.jit, static_argnums=0, donate_argnums=1, keep_unused=True)
+def _run_into(kernel: Callable[..., Any], buffer: Any, *args: Any) -> jax.Array:
+    return kernel(jnp, *args)
+
+
+@jax.jit
+def _sums(terms: jax.Array) -> tuple[jax.Array, jax.Array]:
+    axes = tuple(range(terms.ndim))
+    replicated = None if jax.typeof(terms).sharding.mesh.explicit_axes == () else jax.P()
+    return terms.sum(), jnp.tensordot(
+        terms, terms, (axes, axes), precision="highest", out_sharding=replicated
+    )
+
+
+def _indices(xp: Any, shape: tuple[int, ...]) -> Any:
+    return xp.arange(int(np.prod(shape)), dtype=np.uint32).reshape(shape)
+
+
+def _hashed(bits: Any) -> Any:
+    """MurmurHash3's finalizer."""
+    bits = (bits ^ (bits >> 16)) * np.uint32(0x85EBCA6B)
+    bits = (bits ^ (bits >> 13)) * np.uint32(0xC2B2AE35)
+    return bits ^ (bits >> 16)
