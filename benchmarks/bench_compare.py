@@ -4,6 +4,7 @@ import multiprocessing
 import resource
 import sys
 from concurrent.futures import ProcessPoolExecutor
+from functools import partial
 
 import jax
 import jax.numpy as jnp
@@ -43,85 +44,79 @@ def second_device():
 class PlainLoop(program.Rule):
     """What a user would write: bind each equation on both sides, and call `np.allclose`."""
 
+    def __init__(self, rules, check=np.allclose):
+        self.rules, self.check = rules, check
+
     def apply(self, op, inputs, proceed):
         first, second = (
-            zip(*(x if isinstance(x, tuple) else (x, x) for x in inputs), strict=True)
-            if inputs
-            else ((), ())
+            [x[side] if isinstance(x, tuple) else x for x in inputs] for side in (0, 1)
         )
-        pairs = list(zip(op.bind(first), self.second(op, second), strict=True))
+        other = (
+            program.run_op(op, second, self.rules)
+            if self.rules and op.name in program.PRODUCTS
+            else op.bind(second)
+        )
+        pairs = list(zip(op.bind(first), other, strict=True))
         for pair in pairs:
-            np.allclose(*pair)
+            self.check(*pair)
         return pairs
 
-    def second(self, op, inputs):
-        return op.bind(inputs)
 
-
-class PlainLoopWithEmulation(PlainLoop):
-    def second(self, op, inputs):
-        return program.run_op(op, inputs, [program.EmulateProducts("tpu")])
-
-
-def plain_loop(f, args, rule, device):
+def plain_loop(f, args, device, rule):
     traced = program.trace(f, *args)
-    pairs = list(
-        zip(jax.tree.leaves(args), jax.tree.leaves(jax.device_put(args, device)), strict=True)
-    )
+    pairs = list(zip(*map(jax.tree.leaves, (args, jax.device_put(args, device))), strict=True))
     return lambda: traced.run(pairs, [rule])
+
+
+def verdict(f, args, **options):
+    return compare.backends(f, *args, **options).status
+
+
+def ratio(seconds, times):
+    return f"{duration(seconds)} ({times:.2f}x)"
 
 
 def agreeing(model):
     f, args = load(model)
-    jitted, moved = jax.jit(f), jax.device_put(args, second_device())
-    others = {
-        str(compare.Backend(second_device())): (second_device(), lambda: jitted(*moved)),
-        "eager": (compare.Backend("cpu", jit=False), lambda: f(*args)),
-    }
-    for name, (side, run) in others.items():
-        options = {"candidate": side}
-        with jax.default_matmul_precision("highest"):
-            check = compare.prepare(f, *args, **options)
+    with jax.default_matmul_precision("highest"):
+        jitted, moved = jax.jit(f), jax.device_put(args, second_device())
+        wide = program.trace(f, *args).compile([program.Retype("float64")])
+        sides = [
+            (compare.Backend(second_device()), partial(jitted, *moved)),
+            (compare.Backend("cpu", jit=False), partial(f, *args)),
+            (compare.Backend(dtype="float64"), partial(wide, *jax.tree.leaves(args))),
+        ]
+        for side, run in sides:
+            check = compare.prepare(f, *args, candidate=side)
             assert check(*args), check(*args)
-            both, prepared, plain = warm(
+            both, *ours = warm(
                 lambda run=run: (jitted(*args), run()),
-                lambda check=check: check(*args).status,
-                lambda options=options: compare.backends(f, *args, **options).status,
-                seconds=2,
+                partial(check, *args),
+                partial(verdict, f, args, candidate=side),
             )
-        yield (
-            model,
-            name,
-            duration(both),
-            *(f"{duration(t)} ({t / both:.2f}x)" for t in (prepared, plain)),
-        )
+            yield model, side, duration(both), *(ratio(each, each / both) for each in ours)
 
 
 def op_by_op(model):
     f, args = load(model)
     sides = [
-        (second_device(), PlainLoop(), second_device()),
-        ("emulated-tpu", PlainLoopWithEmulation(), jax.devices("cpu")[0]),
+        (compare.Backend(second_device()), []),
+        (compare.Backend(matmul="emulated-tpu"), [program.EmulateProducts("tpu")]),
     ]
-    for side, rule, device in sides:
+    for side, rules in sides:
         # The tolerance lets the outputs agree, so that only the op-by-op work is timed.
-        options = {"candidate": side, "per_op": True, "atol": 1e3}
-        firsts = (
-            first_call(lambda rule=rule, device=device: plain_loop(f, args, rule, device)()),
-            first_call(lambda options=options: compare.backends(f, *args, **options).status),
+        options = {"candidate": side, "atol": 1e3}
+        make_loop = partial(plain_loop, f, args, side.first_device)
+        loop_first = first_call(lambda make=make_loop, rules=rules: make(PlainLoop(rules))())
+        first = first_call(partial(verdict, f, args, per_op=True, **options))
+        loop, ours, whole, unchecked = warm(
+            make_loop(PlainLoop(rules)),
+            partial(compare.prepare(f, *args, per_op=True, **options), *args),
+            partial(compare.prepare(f, *args, **options), *args),
+            make_loop(PlainLoop(rules, check=lambda *pair: None)),
         )
-        check = compare.prepare(f, *args, **options)
-        warms = warm(plain_loop(f, args, rule, device), lambda check=check: check(*args).status)
-        name = side if isinstance(side, str) else str(compare.Backend(side))
-        yield (
-            model,
-            name,
-            *(
-                text
-                for loop, ours in (warms, firsts)
-                for text in (duration(loop), f"{duration(ours)} ({loop / ours:.2f}x)")
-            ),
-        )
+        warms = duration(loop), ratio(ours, loop / ours), duration(whole + unchecked)
+        yield model, side, *warms, duration(loop_first), ratio(first, loop_first / first)
 
 
 def peak_bytes(model, side):
@@ -169,17 +164,18 @@ def long_scans():
 TABLES = {
     "agree": (
         agreeing,
-        "compare: the sides agree",
+        "compare: the sides agree (cost as a multiple of running both)",
         ["model", "cpu against", "running both", "prepared", "`backends`, warm"],
     ),
     "ops": (
         op_by_op,
-        "compare: op by op",
+        "compare: op by op (speed-up over the plain loop)",
         [
             "model",
             "cpu against",
             "plain loop, warm",
             "prepared, warm",
+            "the runs alone",
             "plain loop, first call",
             "first call",
         ],

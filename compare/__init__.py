@@ -5,11 +5,12 @@ from compare._backend import Backend
 from compare._causes import Kind
 from compare._comparison import Comparison
 from compare._difference import Difference
+from compare._functions import functions
 from compare._ops import CompareOps
-from compare._pairs import functions, trees
 from compare._recording import Recording, load
 from compare._replay import record
 from compare._report import Finding, OpError, Report
+from compare._trees import trees
 from compare._verdict import Leaf
 
 __all__ = [

@@ -106,6 +106,8 @@ def _comparison(
     else:
         second = default_candidate(first)
         aside = "No accelerator is present, so the TPU is emulated." if second.matmul else ""
+    if str(first) == str(second) in ("cpu", "gpu", "tpu"):
+        aside = "Both sides are one and the same backend."
     for side in first, second:
         if isinstance(side, Recording):
             args = side.arguments(*args)

@@ -39,7 +39,7 @@ class Backend:
     """
 
     device: "jax.Device | str | None" = None  # type: ignore[name-defined]
-    dtype: DTypeLike | None = None
+    dtype: Any = None
     matmul: Literal["emulated-tpu", "emulated-tf32", "tpu", "tf32"] | None = None
     jit: bool = True
     compiler_options: Mapping[str, Any] | None = None

@@ -12,7 +12,7 @@ from typing import Any
 
 import jax
 import numpy as np
-from jax.extend import core
+from jax.extend import backend, core
 
 from jaxops.program import Op, Program, bodies
 
@@ -28,6 +28,7 @@ class _Keyed:
 def reusing(size: int) -> Callable[[Hashable, Callable[[], Any]], Any]:
     """A function `get(key, make)` that keeps the `size` latest results of `make` by key."""
     cached = lru_cache(size)(lambda entry: entry.payload())
+    backend.register_backend_cache(cached, "compare")  # so that `jax.clear_caches` empties it
     return lambda key, make: cached(_Keyed(key, make))
 
 

@@ -10,17 +10,17 @@ from jax import lax
 
 from compare._causes import Kind
 from compare._diagnosis import Callback, Diagnosis
-from compare._difference import Tolerance, errors, is_float, norm, widened
+from compare._difference import Tolerance, errors, norm, widened
 from compare._findings import of_replicas, with_cure
 from compare._host import concrete, gathered
 from compare._noise import Noise
+from compare._primitives import CannotStep
 from compare._report import Finding, Report, conclude
 from compare._side import Side
 from compare._stepwise import on_one_device
 from compare._tolerance import allow_for_noise, work_of
-from compare._verdict import Output, paired
+from compare._verdict import Output, paired, remarks, worst_of
 from jaxops.program import PRODUCTS, Op, Proceed, Rule
-from jaxops.report import counted
 
 
 class Comparison:
@@ -57,38 +57,23 @@ class Comparison:
         inputs = concrete(self._program.inputs(*args), or_shapes=True)
         jobs = [job for side in self._sides for job in side.compile(inputs)]
         if self._per_op:
-            with on_one_device(), contextlib.suppress(NotImplementedError):  # `run` reports it
+            with on_one_device(), contextlib.suppress(CannotStep):  # `run` reports it
                 jobs += [j for side in self._sides for j in side.kernels.compile_ahead(side.local)]
         wait(jobs)
 
     def run(self, args: Sequence[Any]) -> Report:
         inputs = concrete(self._program.inputs(*args))
         outputs = self._outputs(self._sides, inputs)
-        findings: list[Finding] = []
         details: dict[str, Any] = {}
-        notes = []
         if self._per_op or not _agree(outputs):
-            local = list(map(gathered, inputs))
-            noise = Noise(self._sides[1].local, [side.backend.dtype for side in self._sides], local)
-            try:
-                self._allow_for(noise, outputs)
-                findings, details, notes = self._explain(outputs, inputs, noise)
-            except NotImplementedError as limit:
-                notes = [str(limit)]
-                details = (
-                    {}
-                    if _agree(outputs) or _is_beyond_doubt(outputs)
-                    else {"status": "inconclusive"}
-                )
-        reference, candidate = (side.label for side in self._sides)
-        notes += remarks(outputs)
+            details = self._investigate(outputs, inputs)
+        notes = [*details.pop("notes", ()), *remarks(outputs)]
         if self._program.follows_values:
-            notes.append(
-                "The function branches in Python, so compiled sides kept to its eager path."
-            )
+            notes.append("The function branches in Python: compiled sides kept to its eager path.")
+        reference, candidate = (side.label for side in self._sides)
         leaves = [output.leaf for output in outputs]
         return conclude(
-            reference, candidate, leaves, findings, aside=self._aside, notes=tuple(notes), **details
+            reference, candidate, leaves, aside=self._aside, notes=tuple(notes), **details
         )
 
     def _outputs(self, sides: Sequence[Side], inputs: Sequence[Any]) -> list[Output]:
@@ -99,33 +84,47 @@ class Comparison:
         if self._tolerance is None:
             allow_for_noise(outputs, [noise])
 
+    def _investigate(self, outputs: list[Output], inputs: Sequence[Any]) -> dict[str, Any]:
+        """Settle the verdict and look for its causes. Returns fields of the report."""
+        dtypes = [side.backend.dtype for side in self._sides]
+        noise = Noise(self._sides[1].local, dtypes, list(map(gathered, inputs)))
+        try:
+            self._allow_for(noise, outputs)
+        except CannotStep as limit:
+            notes = [f"{limit} So rounding was not estimated: set `atol` or `rtol` for a verdict."]
+            return {"notes": notes, "status": None if _is_certain(outputs) else "inconclusive"}
+        try:
+            return (
+                self._explain(outputs, inputs, noise) if self._per_op or not _agree(outputs) else {}
+            )
+        except CannotStep as limit:
+            return {"notes": [f"{limit} So the ops were not compared."]}
+
     def _explain(
         self, outputs: list[Output], inputs: Sequence[Any], noise: Noise
-    ) -> tuple[list[Finding], dict[str, Any], list[str]]:
-        """The findings, other fields of the report, and notes."""
-        if _agree(outputs) and not self._per_op:
-            return [], {}, []
+    ) -> dict[str, Any]:
+        if any(output.leaf.difference is None for output in outputs):
+            return {"notes": ["The shapes differ between calls: is the function pure?"]}
         diagnosis = Diagnosis(self._sides, noise.inputs, self._before_op)
-        details: dict[str, Any] = {"ops": diagnosis.op_errors()}
+        ops = diagnosis.op_errors()
         if _agree(outputs):
-            return diagnosis.harmless(), details, []
+            return {"ops": ops, "findings": diagnosis.harmless()}
         if finding := of_replicas(self._program, outputs):
-            return [finding], details, []
+            return {"ops": ops, "findings": [finding]}
         findings = diagnosis.causes(outputs, inputs)
         if any(finding.kind == Kind.PRODUCT_PRECISION for finding in findings):
             findings = self._with_cure(findings, diagnosis.product_lines(), inputs, noise)
-        details["nearer"], note = nearer_the_truth(outputs, noise)
-        return findings, details, [note]
+        nearer, note = _nearer_the_truth(outputs, noise)
+        return {"ops": ops, "findings": findings, "nearer": nearer, "notes": [note]}
 
     def _with_cure(
         self, findings: list[Finding], lines: set[str], inputs: Sequence[Any], noise: Noise
     ) -> list[Finding]:
         """Rerun with the highest precision at `lines`, unless that would take another machine."""
-        sides = [
-            side.under(_HighestPrecision(lines)) if side.kernels.may_round_products else side
-            for side in self._sides
-        ]
-        if None in sides:
+        rule = _HighestPrecision(lines)
+        changed = (s.under(rule) if s.kernels.may_round_products else s for s in self._sides)
+        sides = list(filter(None, changed))
+        if len(sides) < 2:
             return findings
         outputs = self._outputs(sides, inputs)
         self._allow_for(noise, outputs)
@@ -148,39 +147,20 @@ def _agree(outputs: Sequence[Output]) -> bool:
     return all(output.leaf.agrees for output in outputs)
 
 
-def _is_beyond_doubt(outputs: Sequence[Output]) -> bool:
-    """Whether some output differs in a way that no estimate of rounding could excuse."""
-    return any(
-        not is_float(o.pair[0].dtype) or o.leaf.excess == np.inf
-        for o in outputs
-        if not o.leaf.agrees
-    )
+def _is_certain(outputs: Sequence[Output]) -> bool:
+    """Whether an integer, a NaN or an infinity differs, which no rounding excuses."""
+    return any(output.leaf.excess == np.inf for output in outputs)
 
 
-def remarks(outputs: Sequence[Output]) -> list[str]:
-    """What a reader should know about outputs that agree."""
-    paths = [output.path for output in outputs if output.leaf.agrees and _has_nan(output.pair[0])]
-    where = f"{counted(len(paths), 'output')}, such as `{paths[0]}`" if paths else ""
-    return [f"Both sides have NaNs at the same places in {where}."] if paths else []
-
-
-def _has_nan(array: np.ndarray) -> bool:
-    return is_float(array.dtype) and bool(np.isnan(widened(array).max(initial=0)))
-
-
-def nearer_the_truth(outputs: Sequence[Output], noise: Noise) -> tuple[str | None, str]:
+def _nearer_the_truth(outputs: Sequence[Output], noise: Noise) -> tuple[str | None, str]:
     """Which side's worst output is nearer that of a float64 run, and a sentence that says so."""
-    index = max(range(len(outputs)), key=lambda i: outputs[i].leaf.excess)
+    index = worst_of(outputs)
     exact, output = noise.exact(index), outputs[index]
-    first, second = (
-        np.inf if (error := errors(exact, side)).max() == np.inf else norm(error)
-        for side in output.pair
-    )
-    assert output.leaf.difference
-    at = output.leaf.difference.index
-    truth = (
-        f"a float64 run gives {widened(exact)[at].item():.9g} for `{output.path}{list(at) or ''}`."
-    )
+    distances = (errors(exact, side) for side in output.pair)
+    first, second = (np.inf if each.max() == np.inf else norm(each) for each in distances)
+    at = output.leaf.difference.index if output.leaf.difference else ()
+    place = f"{output.path}{list(at) or ''}"
+    truth = f"a float64 run gives {widened(exact)[at].item():.9g} for `{place}`."
     if not (first < second / 2 or second < first / 2):
         return None, f"Neither side is clearly nearer the truth: {truth}"
     nearer = "reference" if first < second else "candidate"

@@ -60,8 +60,9 @@ class Diagnosis:
     def causes(self, outputs: Sequence[Output], given: Sequence[Any]) -> list[Finding]:
         """What makes the outputs differ, the most effect first. `given` are the user's inputs."""
         symptom = Symptom(outputs)
-        share = symptom.share(*self.replays)
-        if self.run.parted or share > 0.5 or (share > 0.05 and symptom.shows(*self.replays)):
+        first, second = self.replays
+        share = symptom.share(first, second)
+        if self.run.parted or share > 0.5 or (share > 0.05 and symptom.shows(first, second)):
             base = self.replays[self.swapped]
             if effects := ranked(self.program, self.inputs, self.run.suspects, base, symptom):
                 return [findings.of_suspect(*each, self.swapped) for each in effects]

@@ -13,7 +13,7 @@ from compare._difference import errors
 from compare._host import to_host
 from compare._stepwise import Single
 from compare._suspects import Suspect, Suspects
-from compare._verdict import Output
+from compare._verdict import Output, worst_of
 from jaxops.program import Op, Program
 
 _WATCHED = 4096  # elements of each output
@@ -29,12 +29,12 @@ class Symptom:
     def __init__(self, outputs: Sequence[Output]) -> None:
         self._watched = {}
         for index, output in enumerate(outputs):
-            if output.leaf.difference and not output.leaf.agrees:
+            if not output.leaf.agrees:
                 where, error, allowed = output.outside()
                 excess = _in_tolerances(error, allowed)
                 keep = np.argpartition(-excess, min(_WATCHED, excess.size - 1))[:_WATCHED]
                 self._watched[index] = where[keep], allowed[keep], excess[keep]
-        self.worst = max(self._watched, key=lambda index: outputs[index].leaf.excess)
+        self.worst = worst_of(outputs)
 
     def share(self, first: Any, second: Any, only: int | None = None) -> float:
         """How much of the symptom two runs' outputs show between them, from 0 to 1."""
@@ -94,7 +94,7 @@ def _severity(suspect: Suspect) -> tuple[bool, float]:
 
 
 def _only_rounds(suspect: Suspect) -> bool:
-    if suspect.patches or suspect.difference.outside:
+    if suspect.patches or suspect.is_exposed or suspect.difference.outside:
         return False
     return suspect.kind == Kind.AMPLIFIED or (
         suspect.kind == Kind.STALL and suspect.runs < _STALL_RUNS
@@ -125,5 +125,6 @@ class _Inject(Single):
     def run(self, op: Op, inputs: list[Any]) -> list[Any]:
         if op.path not in self.suspect.paths:
             return self.kernels.run(op, inputs)
-        outputs = self.suspect.patches.get((op.path, op.iteration)) or self.other.run(op, inputs)
+        patch = self.suspect.patches.get((op.path, op.iteration))
+        outputs = patch or self.other.run(op, list(map(self.other.retyped, inputs)))
         return list(map(self.kernels.receive, outputs, op.out_types))

@@ -1,5 +1,6 @@
 """Bring arrays to the host, from any devices of any process."""
 
+from operator import attrgetter
 from typing import Any
 
 import jax
@@ -9,6 +10,10 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 def is_key(value: Any) -> bool:
     return jax.dtypes.issubdtype(getattr(value, "dtype", float), jax.dtypes.prng_key)
+
+
+def as_key(bits: Any, **kind: Any) -> jax.Array:
+    return jax.random.wrap_key_data(bits, **kind)
 
 
 def to_host(value: Any) -> np.ndarray:
@@ -25,7 +30,7 @@ def to_host(value: Any) -> np.ndarray:
 def to_device(value: Any, place: Any) -> jax.Array:
     """Put an array on a device or a sharding. Going by the host spares CPU devices a copy."""
     if is_key(value):
-        bits = jax.random.wrap_key_data(to_host(value), impl=jax.random.key_impl(value))
+        bits = as_key(to_host(value), dtype=value.dtype)
         return jax.device_put(bits, place)
     array = to_host(value)
     if isinstance(place, jax.sharding.Sharding) and not place.is_fully_addressable:
@@ -60,7 +65,7 @@ def replicas(value: Any) -> list[np.ndarray]:
 def _shards(array: jax.Array) -> dict[Any, np.ndarray]:
     """What each device holds. Across processes this is a collective: all must call it."""
     local = {shard.device: shard.data for shard in array.addressable_shards}
-    devices = sorted(array.sharding.device_set, key=lambda device: device.id)
+    devices = sorted(array.sharding.device_set, key=attrgetter("id"))
     if array.is_fully_addressable:
         return {device: np.asarray(local[device]) for device in devices}
     mesh = Mesh(np.array(devices), "shards")

@@ -14,7 +14,7 @@ from compare._backend import Backend
 from compare._cache import compiling, reusing, signature
 from compare._difference import is_float
 from compare._host import to_device, to_host
-from compare._primitives import steps_of
+from compare._primitives import CannotStep, steps_of
 from jaxops.program import (
     PRODUCTS,
     EmulateProducts,
@@ -111,7 +111,12 @@ class Kernels:
             compiler_options=dict(self.backend.compiler_options or {}),
         )
         types = map(jax.ShapeDtypeStruct, (aval.shape for aval in op.in_types), dtypes)
-        return compiling(kernel.lower(*types))
+        try:
+            return compiling(kernel.lower(*types))
+        except Exception as error:  # another library's primitive may insist on its context
+            raise CannotStep(
+                f"`{op.name}` at {op.source} cannot run on its own: {error}."
+            ) from error
 
     def retyped(self, value: Any) -> Any:
         """An input or a loop's carry, in this backend's float type if it has one."""

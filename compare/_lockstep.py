@@ -5,12 +5,11 @@ from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 from compare import _primitives as primitives
-from compare._causes import Kind
-from compare._difference import Difference, eps, relative_error
+from compare._difference import eps, relative_error
 from compare._host import to_host
 from compare._kernels import Kernels
 from compare._stepwise import Notes, Walk
-from compare._suspects import Sighting, Suspects
+from compare._suspects import Origin, Sighting, Suspects
 from jaxops.program import Op
 
 
@@ -20,8 +19,7 @@ class Drift(Notes):
     """Relative, in norm. It is 0 for an input too, whose rounding counts against its first op."""
     eps: float = 0.0
     """Of the coarsest type that the value has passed through."""
-    cast: tuple[Sighting, Difference] | None = None
-    """The narrowing cast that made most of the error, if one did."""
+    origin: Origin | None = None
 
 
 class Pair(NamedTuple):
@@ -97,21 +95,15 @@ class Lockstep(Walk):
             if on_shared is not base:
                 made = relative_error(local, got)
             seen = self._record(Sighting(op, made, inherited))
-            cast = source.cast if made < source.error else None
+            origin = source.origin
             if made:
                 difference = self.suspects.examine_made(seen, shared, local, got)
-                if (
-                    op.name in primitives.CASTS
-                    and eps(got.dtype) > coarsest
-                    and made > source.error
-                ):
-                    cast = seen, difference
-            exposes = inherited > made and self.suspects.examine_growth(
-                seen, inputs, other, expected, got
-            )
-            if exposes and source.cast:
-                self.suspects.note(Kind.LOSSY_CAST, *source.cast)
-            drift = Drift(inherited, max(coarsest, eps(got.dtype) if inherited else 0), cast)
+                if made > source.error:
+                    narrows = op.name in primitives.CASTS and eps(got.dtype) > coarsest
+                    origin = Origin(seen, difference, narrows)
+            if inherited > made:
+                self.suspects.examine_growth(seen, inputs, other, expected, got)
+            drift = Drift(inherited, max(coarsest, eps(got.dtype) if inherited else 0), origin)
             outputs.append(Pair(base[index], other[index], drift))
         return outputs
 

@@ -18,7 +18,7 @@ def narrowed(
     side: Side, inputs: Sequence[Any], output: int, shows: Callable[[Any], bool]
 ) -> list[Op]:
     """Delta debugging over the ops. Empty if the difference needs more than ops to appear."""
-    placed = side.place(inputs) if side.backend.jit else inputs
+    placed = side.place(inputs)
 
     def trial(paths: set[tuple[int, ...]] | None) -> _Fuse:
         walk = _Fuse(side, paths)
@@ -54,6 +54,12 @@ class _Node:
     op: Op | None = None
     index: int = 0
     inputs: Sequence["_Node"] = ()
+
+    def argument(self) -> Any:
+        """The value in a form that can join arguments on any devices."""
+        if self.placed is not None:
+            return self.placed
+        return self.value if is_key(self.value) else to_host(self.value)
 
 
 class _Lazy(NamedTuple):
@@ -99,16 +105,8 @@ class _Fuse(Walk):
             )
             if key not in self._kernels:
                 self._kernels[key] = self._kernel(order, given)
-            arrays = [
-                to_host(node.value)
-                if node.placed is None and not is_key(node.value)
-                else node.value
-                if node.placed is None
-                else node.placed
-                for node in given
-            ]
             with jax.default_device(self.side.kernels.device):
-                root.value = self._kernels[key](*arrays)
+                root.value = self._kernels[key](*(node.argument() for node in given))
             root.inputs = ()
         return root.value
 
@@ -120,9 +118,8 @@ class _Fuse(Walk):
             values = {node: node.value for node in order if node.is_constant}
             values |= zip(given, arrays, strict=True)
             for node, op, inputs in steps:
-                values[node] = run_op(op, [values[each] for each in inputs], self.side.rules)[
-                    node.index
-                ]
+                outputs = run_op(op, [values[each] for each in inputs], self.side.rules)
+                values[node] = outputs[node.index]
             return values[order[-1]]
 
         return jax.jit(fused, compiler_options=dict(self.side.backend.compiler_options or {}))

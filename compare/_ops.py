@@ -14,9 +14,9 @@ import numpy as np
 from compare._backend import Backend, BackendLike, as_backend
 from compare._host import is_key
 from compare._options import tolerance_of
-from compare._pairs import Trees
 from compare._report import Report, conclude
 from compare._side import Side
+from compare._trees import Trees
 from jaxops.program import caller_line, trace
 from jaxops.report import counted
 
@@ -107,7 +107,9 @@ class CompareOps:
         findings = [finding for report in self.reports for finding in report.findings]
         calls, differing = self._calls["all"], self._calls["differing"]
         aside = f"{differing:,} of {counted(calls, 'call')} differed."
-        return conclude(*self._labels[::-1], list(self._worst.values()), findings, aside=aside)
+        return conclude(
+            self._labels[1], self._labels[0], list(self._worst.values()), findings, aside=aside
+        )
 
     def _check(
         self,
@@ -131,8 +133,8 @@ class CompareOps:
 
     def _judge(self, name: str, source: str, result: Any, expected: Any) -> None:
         __tracebackhide__ = True
-        judged = Trees(expected, result, "output", self._tolerance)
-        report = judged.report(*self._labels[::-1], judged.findings(name, source))
+        judged = Trees((expected, result), "output", self._tolerance)
+        report = judged.report(self._labels[1], self._labels[0], judged.findings(name, source))
         differs = report.status == "failed"
         with self._lock:
             self._calls.update(all=1, differing=differs)
@@ -158,7 +160,8 @@ def _without_gradient(leaf: Any) -> Any:
 
 def _on_host(function: Callable[..., None], *trees: Any) -> None:
     """Call `function` when the values of `trees` are known, with NumPy arrays for the tracers."""
-    leaves, structure = jax.tree.flatten(trees)
+    structure: Any = jax.tree.structure(trees)
+    leaves = jax.tree.leaves(trees)
     fixed = {i: leaf for i, leaf in enumerate(leaves) if not isinstance(leaf, jax.core.Tracer)}
 
     def call(*values: Any) -> None:
@@ -175,7 +178,8 @@ def _on(backend: Backend, f: Callable[..., Any]) -> Callable[..., Any]:
     """`f` as it runs on `backend`. Python scalars stay as they are, as in a plain call."""
 
     def call(*args: Any, **kwargs: Any) -> Any:
-        leaves, structure = jax.tree.flatten((args, kwargs))
+        structure: Any = jax.tree.structure((args, kwargs))
+        leaves = jax.tree.leaves((args, kwargs))
         arrays = {i: x for i, x in enumerate(leaves) if isinstance(x, jax.Array | np.ndarray)}
 
         def flat(given: dict[int, Any]) -> Any:

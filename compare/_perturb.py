@@ -64,7 +64,7 @@ class Noisy(NamedTuple):
         exact = to_host(self.exact)
         moved = np.zeros(
             (len(self.draws) or 1, *exact.shape),
-            np.result_type((exact.dtype.kind == "c" and complex) or float),
+            complex if exact.dtype.kind == "c" else float,
         )
         with np.errstate(all="ignore"):
             for row, draw in enumerate(self.draws):
@@ -111,7 +111,7 @@ class Perturb(Walk):
         history = reduce(or_, (value.history for value in inputs if not value.is_quiet), start)
         jumps = [primitives.is_discontinuous(op, aval) for aval in op.out_types]
         # A kink such as ReLU's is a jump in the derivative, and some element is always near it.
-        may_flip = any(jumps) and Past.DIFFERENTIATED in history.past and _is_bulk(op)
+        may_flip = any(jumps) and Past.DIFFERENTIATED in history.past and _is_kink(op)
         if may_flip:
             history |= History(past=Past.KINKED)
         if may_flip and op.name == "sign":  # as in Lion, where no sum follows to even out a flip
@@ -151,7 +151,9 @@ class Perturb(Walk):
         moved += output.deviations()
         if op.name in ("div", "mul") and _follows_gradient(op, history):
             moved += self._unit_noise(op, exact) * _hidden_doubt(inputs, size, moved)
-        if op.name in primitives.AMPLIFIERS or op.name in primitives.SUMS:
+        if op.name in primitives.SUMS or (
+            op.name in primitives.AMPLIFIERS and not _centres(op, inputs)
+        ):
             measured = Measured(size, np.abs(moved).mean(0))
             floats = [value for value in inputs if is_float(value.exact.dtype)]
             growth = catastrophe(
@@ -191,7 +193,11 @@ def _rounding(
         squares = powers(2)
         if unit > eps(np.float32) and op.name not in PRODUCTS:  # these add in half precision
             count = powers(0) if op.name.startswith("scatter") else primitives.terms(op)
-            squares = squares * np.clip(count / 9, 1, 500)
+            # Past these bounds, which are for the terms and for their total, a sum has stalled.
+            squares, size = (
+                squares * np.clip(count / 9, 1, 500),
+                size * np.clip(count / 9, 1, 16) ** 0.5,
+            )
         size = np.sqrt(np.square(size) + squares)
     elif primitives.is_opaque(op):
         size = size + (size > 0) * norm(size) / math.sqrt(size.size)
@@ -204,6 +210,11 @@ def _rounding(
     # Half-precision ops work in float32 inside, and round once more at the end.
     error = _LOUDNESS * max(unit, min(unit, eps(np.float32)) * primitives.roundings(op)) * size
     return np.maximum(error, np.minimum(size, min(resolution(dtype), unit * peak)))
+
+
+def _centres(op: Op, inputs: list[Noisy]) -> bool:
+    """Whether `op` shifts exact data, as by its mean: the error is below the data's resolution."""
+    return op.name == "sub" and inputs[0].is_quiet and inputs[0].exact.size > inputs[1].exact.size
 
 
 def _follows_gradient(op: Op, history: History) -> bool:
@@ -239,10 +250,10 @@ def _coarsest(dtypes: Sequence[Any], traced: Any) -> Any:
     return np.dtype(np.float32) if has_no_complex_form else narrow
 
 
-def _is_bulk(op: Op) -> bool:
-    """Whether `op` decides on many elements, and not on the course of the program."""
+def _is_kink(op: Op) -> bool:
+    """Whether `op` compares many elements, and does not decide the course of the program."""
     in_while = any(outer.name == "while" for outer in op.ancestors)
-    return math.prod(op.out_types[0].shape) >= _BULK and not in_while
+    return op.name in primitives.KINKS and op.out_types[0].size >= _BULK and not in_while
 
 
 @cache

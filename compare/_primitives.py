@@ -32,7 +32,13 @@ SUMS = PRODUCTS | _names("cumsum reduce_sum reduce_window_sum scatter-add scatte
 # Can turn a small relative error in an input into a large one in the output.
 AMPLIFIERS = ADDITIONS | _names("acos acosh atanh cos log log1p rem sin tan")
 DECOMPOSITIONS = _names("cholesky eig eigh geqp3 geqrf hessenberg lu qr schur svd tridiagonal")
+# What the derivative of a kink, such as that of ReLU or a maximum, is made of.
+KINKS = _names("eq ge gt le lt ne select_and_scatter_add sign")
 _STEPS = _names("ceil floor round select_and_scatter_add sign")
+
+
+class CannotStep(Exception):
+    """The program has an op that cannot run on its own."""
 
 
 def is_discontinuous(op: Op, output: Any) -> bool:
@@ -56,10 +62,7 @@ def steps_of(program: Program) -> list[Op]:
     """The ops that a walk runs one by one."""
     for op in program.ops():
         if any(isinstance(aval, jax.ref.AbstractRef) for aval in op.in_types):
-            raise NotImplementedError(
-                f"The function uses a mutable array at {op.source}, so it cannot be run op by op "
-                "to estimate rounding or to find a cause. Set `atol` or `rtol` for a verdict."
-            )
+            raise CannotStep(f"The mutable array at {op.source} cannot be followed op by op.")
     return [
         op
         for op in program.ops()

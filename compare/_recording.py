@@ -15,7 +15,7 @@ import safetensors.numpy
 from safetensors import SafetensorError, safe_open
 
 from compare._difference import identical
-from compare._host import is_key, to_host
+from compare._host import as_key, is_key, to_host
 from jaxops.program import Skeleton
 
 FORMAT, VERSION = "jaxops.compare", 1
@@ -68,7 +68,7 @@ class Recording:
             types = (f"{array.dtype}{list(array.shape)}" for array in (stored, bits))
             raise self.mismatch("its `{}` is {}, and the call's is {}".format(name, *types))
         if isinstance(given, jax.ShapeDtypeStruct):
-            return jax.random.wrap_key_data(stored, dtype=given.dtype) if is_key(given) else stored
+            return as_key(stored, dtype=given.dtype) if is_key(given) else stored
         if not identical(stored, to_host(given)):
             raise self.mismatch(
                 f"its `{name}` has other values. To use the recorded ones, leave the arguments out "
@@ -164,5 +164,5 @@ def _rebuilt(node: Any, arrays: Sequence[np.ndarray]) -> Any:
         case {"dict": items}:
             return {key: _rebuilt(item, arrays) for key, item in items.items()}
         case {"array": index, "key": impl}:
-            return jax.random.wrap_key_data(arrays[index], impl=impl) if impl else arrays[index]
+            return as_key(arrays[index], impl=impl) if impl else arrays[index]
     return node["value"]

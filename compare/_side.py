@@ -93,8 +93,10 @@ class Side:
             target = wanted or (now if spreads else self._device)
             if isinstance(value, jax.ShapeDtypeStruct):
                 placed.append(value.update(sharding=target))
-            else:
-                placed.append(value if now == target else to_device(value, target))
+            elif now != target:
+                placed.append(to_device(value, target))
+            else:  # `jit` would compile again for an array that is not committed to its device
+                placed.append(value if spreads or value.committed else jax.device_put(value, now))
         return placed
 
     def _is_ours(self, sharding: Any) -> bool:

@@ -37,6 +37,15 @@ class Sighting(NamedTuple):
     inherited: float
 
 
+class Origin(NamedTuple):
+    """The op that made most of a value's error."""
+
+    seen: Sighting
+    difference: Difference
+    narrows: bool
+    """Whether it casts to a coarser type than any that the value had before."""
+
+
 @dataclasses.dataclass
 class Suspect:
     """The ops of one primitive on one line that show one class of difference."""
@@ -45,6 +54,8 @@ class Suspect:
     worst: Sighting
     difference: Difference
     runs: int = 0
+    is_exposed: bool = False
+    """Whether a later op blows its ordinary rounding up."""
     paths: set[tuple[int, ...]] = dataclasses.field(default_factory=set)
     patches: dict[Any, list[Any]] = dataclasses.field(default_factory=dict)
     """The other side's outputs by path and iteration, for ops that only expose an older error."""
@@ -62,7 +73,9 @@ class Suspects(dict[tuple[str, str, Kind], Suspect]):
         op, unit = seen.op, eps(coarser(expected.dtype, got.dtype))
         rtol = 2 * max(unit, min(unit, eps(np.float32)) * 2 * primitives.roundings(op))
         mixes = op.name in primitives.SUMS or primitives.is_opaque(op)
-        difference = measure(expected, got, Tolerance(mixes and rtol * typical(expected), rtol))
+        difference = measure(
+            expected, got, Tolerance(rtol * typical(expected) if mixes else 0.0, rtol)
+        )
         if difference.outside:
             excess = Excess(op, list(map(to_host, inputs)), got.dtype, difference, seen.made)
             kind = kind_of(excess, self.base, self.other)
@@ -83,15 +96,15 @@ class Suspects(dict[tuple[str, str, Kind], Suspect]):
         outputs: list[Any],
         expected: np.ndarray,
         got: np.ndarray,
-    ) -> bool:
-        """Whether the op is right, but turns ordinary rounding in its inputs into far more."""
+    ) -> None:
+        """Note an op that is right, but turns ordinary rounding in its inputs into far more."""
         op, flips = seen.op, primitives.is_discontinuous(seen.op, got)
         if not (flips or op.name in primitives.AMPLIFIERS or op.name in primitives.SUMS):
-            return False
+            return
         floats = [pair for pair in inputs if is_float(pair.base.dtype)]
         unit = max([eps(got.dtype), *(pair.drift.eps for pair in floats)])
         if not floats or any(pair.error > 2 * unit ** (2 / 3) for pair in floats):
-            return False
+            return
         if not flips:
             growth = catastrophe(
                 op,
@@ -101,16 +114,19 @@ class Suspects(dict[tuple[str, str, Kind], Suspect]):
                 unit / 64,  # real errors are smaller than drawn ones, and a suspect costs little
             )
             if growth is None:
-                return False
+                return
         is_periodic = op.name in ("sin", "cos", "tan")
         kind = Kind.FLIP if flips else Kind.AMPLIFIED if is_periodic else Kind.CANCELLATION
+        origin = max(floats, key=lambda pair: pair.error).drift.origin
+        if origin and (origin.narrows or is_periodic):  # the remedy belongs there, and not here
+            cause = Kind.LOSSY_CAST if origin.narrows else Kind.AMPLIFIED
+            self.note(cause, origin.seen, origin.difference).is_exposed = True
         suspect = self.note(
             kind, seen, measure(expected, got, Tolerance(unit * typical(expected), unit))
         )
         if self._patch_bytes < _PATCH_BYTES or not suspect.patches:
             self._patch_bytes += got.nbytes + 1024
             suspect.patches[op.path, op.iteration] = outputs
-        return True
 
     def note(self, kind: Kind, seen: Sighting, difference: Difference) -> Suspect:
         op = seen.op

@@ -17,6 +17,7 @@ from compare._difference import (
 )
 from compare._host import replicas
 from compare._tolerance import Work, plain
+from jaxops.report import listed
 
 
 @dataclasses.dataclass(frozen=True)
@@ -99,3 +100,18 @@ def paired(
         dtype = coarser(first[0].dtype, second[0].dtype)
         outputs.append(Output(path, first, second, tolerance or plain(first[0], dtype, work)))
     return outputs
+
+
+def worst_of(outputs: Sequence[Output]) -> int:
+    """The position of the output that is furthest outside its tolerance."""
+    return max(range(len(outputs)), key=lambda index: outputs[index].leaf.excess)
+
+
+def remarks(outputs: Sequence[Output]) -> list[str]:
+    """What a reader should know about outputs that agree."""
+    paths = [
+        output.path
+        for output in outputs
+        if output.leaf.agrees and np.isnan(widened(output.pair[0]).max(initial=0))
+    ]
+    return [f"Both sides have NaNs at the same places in {listed(paths, 3)}."] if paths else []

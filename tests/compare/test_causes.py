@@ -113,6 +113,38 @@ def test_a_lossy_cast_is_blamed_and_not_the_op_that_exposes_it():
     blame(f, 500 + normal(64), kind="lossy cast", name="convert_element_type")
 
 
+def test_an_angle_that_is_too_coarse_is_blamed_where_it_is_made():
+    def f(positions, rates):
+        angles = positions * rates  # here
+        return jnp.sin(angles)
+
+    rates = jnp.linspace(0.5, 1, 64, dtype=BF16)
+    blame(f, jnp.full(64, 1000, BF16), rates, kind="amplified rounding", name="mul")
+
+
+def test_a_step_function_is_not_excused_by_differentiation():
+    def f(x):
+        return (jnp.floor(10 * x) * x).sum()  # here
+
+    blame(jax.grad(f), jnp.full(32, 0.7), kind="flipped tie or branch", marked=f)
+
+
+def test_a_fault_in_an_integer_op():
+    def f(x):
+        return lax.rem(x, 3) + 1  # here
+
+    side = compare.Backend(overrides={"rem": jnp.mod})
+    blame(f, jnp.arange(-5, 5), kind="compiler or kernel fault", candidate=side)
+
+
+def test_a_function_that_is_not_pure():
+    random = np.random.default_rng(0)
+    report = compare.backends(
+        lambda x: x + random.normal(), 1.0, reference="eager", candidate="cpu"
+    )
+    assert "is the function pure" in report.findings[0].message
+
+
 def test_timestamps_cast_to_float32():
     def f(stamps):
         seconds = stamps.astype(jnp.float32)  # here

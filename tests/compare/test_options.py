@@ -54,6 +54,10 @@ def test_sides(side, label):
     assert compare.assert_backends(jnp.tanh, normal(8), candidate=side).candidate.endswith(label)
 
 
+def test_a_backend_against_itself_is_called_that():
+    assert "the same backend" in compare.backends(jnp.sin, 1.0, candidate="cpu").summary
+
+
 def test_a_side_runs_on_its_device():
     seen = []
 

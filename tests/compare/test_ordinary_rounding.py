@@ -66,7 +66,7 @@ def test_a_relu_that_flips_changes_its_gradient_by_a_whole_step():
     def loss(bias, x):
         return jax.nn.relu(x * 10 + bias).sum()
 
-    x, sides = normal(32), {"reference": "float64", "candidate": "eager"}
+    x, sides = normal(2048), {"reference": "float64", "candidate": "eager"}
     args = (-(x * 10)).at[8:].add(1), x
     assert not compare.backends(jax.grad(loss), *args, atol=0.5, **sides)
     passes(jax.grad(loss), *args, **sides)
@@ -93,6 +93,10 @@ def test_long_reductions():
 def test_the_mean_of_data_that_was_centred_beforehand():
     x = np.asarray(normal(1000, 4), float)
     passes(lambda x: x.mean(0), (x - x.mean(0)).astype(np.float32))
+
+
+def test_the_variance_in_two_passes_of_data_with_a_large_offset():
+    passes(lambda x: x.var(0), 3000 + normal(16, 6) / 20)
 
 
 def test_identities_that_leave_only_rounding():

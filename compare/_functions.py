@@ -1,47 +1,22 @@
-"""Compare two pytrees, or two functions that should compute the same."""
+"""Compare two functions that should compute the same."""
 
 from collections.abc import Callable, Sequence
-from numbers import Number
 from typing import Any, Unpack
-
-import jax
-import numpy as np
 
 from compare._backend import Backend, BackendLike, as_backend
 from compare._causes import Kind
-from compare._comparison import Comparison, remarks
+from compare._comparison import Comparison
 from compare._difference import Tolerance, measure
 from compare._findings import of_output
 from compare._host import concrete, gathered
 from compare._noise import Noise
 from compare._options import Tolerances, tolerance_of
-from compare._report import Finding, Report, conclude
+from compare._report import Finding, Report
 from compare._side import Side
-from compare._tolerance import UNKNOWN_WORK, Work, allow_for_noise, work_of
-from compare._verdict import Leaf, Output, paired
+from compare._tolerance import UNKNOWN_WORK, allow_for_noise, work_of
+from compare._trees import Trees
+from compare._verdict import Output, worst_of
 from jaxops.program import caller_line, trace
-
-
-def trees(reference: Any, candidate: Any, **tolerances: Unpack[Tolerances]) -> Report:
-    """Compare two pytrees of arrays, leaf by leaf.
-
-    Nothing is known of the work behind them, so by default each element may lose a third of the
-    coarser type's digits, relative to itself or to the typical element of its leaf.
-
-    Args:
-        reference: Any pytree. Its arrays may be JAX's, NumPy's or any that NumPy can read.
-        candidate: The same.
-        **tolerances: `atol`, `rtol`, `ulps` or `epsilon`, as for `backends`.
-
-    Returns:
-        A report, which is true only if the trees have the same leaves and they agree.
-
-    >>> import numpy as np
-    >>> trees({"w": np.ones(3)}, {"w": np.array([1, 1.5, 1])}).leaves[0].difference.index
-    (1,)
-    """
-    judged = Trees(reference, candidate, "tree", tolerance_of(**tolerances))
-    return judged.report("the reference", "the candidate", judged.findings("", caller_line()))
 
 
 def functions(
@@ -83,7 +58,7 @@ def functions(
         for run in traced
         for path in run.works
     }
-    judged = Trees(runs[0].result, runs[1].result, "output", tolerance, works)
+    judged = Trees((runs[0].result, runs[1].result), "output", tolerance, works)
     noises = [run.noise for run in traced]
     paths = [output.path for output in judged.outputs]
     if judged.unmatched or any(list(run.works) != paths for run in traced):
@@ -128,9 +103,9 @@ def _explained(
     runs: Sequence[_Run],
     args: Sequence[Any],
     tolerance: Tolerance | None,
-) -> Sequence[Finding]:
+) -> list[Finding]:
     """Blame the arithmetic of one function if the two agree in float64, or else their formulas."""
-    index = max(range(len(outputs)), key=lambda i: outputs[i].leaf.excess)
+    index = worst_of(outputs)
     output, sides = outputs[index], [run.side for run in runs[::-1] if run.side]
     if output.leaf.difference is None:
         return []
@@ -141,84 +116,8 @@ def _explained(
     if measure(exact[0], exact[1], output.tolerance).absolute < output.leaf.difference.absolute / 4:
         for side in sides:
             pair = Side(side.f, side.program, Backend(dtype="float64")), side
-            if (
-                findings := Comparison(lambda *_, pair=pair: pair, args, tolerance)
-                .run(args)
-                .findings
-            ):
-                return findings
+            report = Comparison(lambda *_, pair=pair: pair, args, tolerance).run(args)
+            if report.findings:
+                return list(report.findings)
     why = "The two functions differ in float64 too."
     return [of_output(sides[0].local, index, output, Kind.MISMATCH, why)]
-
-
-class Trees:
-    """Two pytrees, matched by the paths of their leaves."""
-
-    def __init__(
-        self,
-        reference: Any,
-        candidate: Any,
-        name: str,
-        tolerance: Tolerance | None,
-        works: dict[str, Work] | None = None,
-    ) -> None:
-        first, second = (
-            {
-                name + jax.tree_util.keystr(path): _as_array(leaf)
-                for path, leaf in jax.tree.leaves_with_path(tree)
-            }
-            for tree in (reference, candidate)
-        )
-        paths = [p for p in first if p in second and _is_array(first[p]) and _is_array(second[p])]
-        self.unmatched = {
-            path: "is on one side only"
-            if (path in first) != (path in second)
-            else "is not the same on both sides"
-            for path in (first | second).keys() - paths
-            if not (path in first and path in second and np.array_equal(first[path], second[path]))
-        }
-        sides = ([tree[path] for path in paths] for tree in (first, second))
-        self.outputs = paired(
-            paths, *sides, tolerance, [(works or {}).get(path, UNKNOWN_WORK) for path in paths]
-        )
-
-    def findings(self, name: str, source: str) -> list[Finding]:
-        """The worst difference, if there is one."""
-        worst = max(self.outputs, key=lambda output: output.leaf.excess, default=None)
-        if self.unmatched:
-            what = "`{}` {}.".format(*min(self.unmatched.items()))
-        elif worst is None or worst.leaf.agrees:
-            return []
-        elif worst.leaf.difference is None:
-            what = f"`{worst.path}` has shape {worst.pair[1].shape}, not {worst.pair[0].shape}."
-        else:
-            what = f"`{worst.path}` is {worst.leaf.difference}."
-        difference = None if self.unmatched or worst is None else worst.leaf.difference
-        return [
-            Finding(
-                kind=Kind.MISMATCH.value,
-                name=name,
-                source=source,
-                message=what,
-                difference=difference,
-            )
-        ]
-
-    def report(self, reference: str, candidate: str, findings: Sequence[Finding]) -> Report:
-        leaves = [Leaf(path, (), "", None) for path in sorted(self.unmatched)]
-        leaves += [output.leaf for output in self.outputs]
-        return conclude(reference, candidate, leaves, findings, notes=tuple(remarks(self.outputs)))
-
-
-def _as_array(leaf: Any) -> Any:
-    if isinstance(leaf, jax.Array):
-        return concrete([leaf])[0]
-    return np.asarray(leaf) if isinstance(leaf, Number) or hasattr(leaf, "__array__") else leaf
-
-
-def _is_array(leaf: Any) -> bool:
-    return isinstance(leaf, jax.Array) or (
-        isinstance(leaf, np.ndarray)
-        and leaf.dtype.kind not in "OSU"
-        and leaf.dtype != jax.dtypes.float0
-    )
