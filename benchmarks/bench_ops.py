@@ -5,6 +5,7 @@
 
 import subprocess
 import sys
+import time
 from functools import partial
 
 import flax.linen as nn
@@ -50,6 +51,17 @@ def time_torch(prepare):
     return duration(warm(finished, seconds=0.2)[0])
 
 
+def steady(run):
+    """Seconds a call, back to back as in a training loop.
+
+    Taken call by call with its peer, each would pay the page faults for memory that the other has
+    just given back.
+    """
+    jax.block_until_ready(run())
+    time.sleep(0.01)  # or JAX may go on sending tiny calls to the thread that ran the last big one
+    return warm(run, seconds=0.15)[0]
+
+
 def memory(compiled):
     """Bytes that the program holds at its peak: arguments, results and scratch space."""
     use = compiled.memory_analysis()
@@ -59,9 +71,7 @@ def memory(compiled):
 def row(label, ours, peer, in_torch=None):
     """Times two jitted calls, each given as a function followed by its arguments."""
     programs = [(jax.jit(f).lower(*args).compile(), args) for f, *args in (ours, peer)]
-    # Each runs back to back, as in a training loop: taken call by call, one would pay the page
-    # faults for memory that the other has just given back. Two turns each guard against drift.
-    turns = [[warm(partial(f, *args), seconds=0.15)[0] for f, args in programs] for _ in range(2)]
+    turns = [[steady(partial(f, *args)) for f, args in programs] for _ in range(2)]
     mine, theirs = map(min, zip(*turns, strict=True))
     space = memory(programs[0][0]) / memory(programs[1][0])
     times = [duration(mine), duration(theirs), f"{theirs / mine:.2f}x"]
@@ -208,7 +218,7 @@ def bench_eager():
     rows = [
         [
             name,
-            *(duration(warm(run, seconds=0.1)[0]) for run in pair),
+            *(duration(steady(run)) for run in pair),
             *(duration(first_call(run)) for run in pair),
         ]
         for name, pair in pairs.items()
