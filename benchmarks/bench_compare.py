@@ -162,6 +162,12 @@ def long_scans():
 
 
 TABLES = {
+    # First, because a new process starts from the peak of the one that made it.
+    "memory": (
+        memory,
+        "compare: peak memory of the process, with `per_op=True`",
+        ["model", "cpu against", "one eager run", "compare", "time of the first call"],
+    ),
     "agree": (
         agreeing,
         "compare: the sides agree (cost as a multiple of running both)",
@@ -179,11 +185,6 @@ TABLES = {
             "plain loop, first call",
             "first call",
         ],
-    ),
-    "memory": (
-        memory,
-        "compare: peak memory of the process, with `per_op=True`",
-        ["model", "cpu against", "one eager run", "compare", "time of the first call"],
     ),
 }
 
