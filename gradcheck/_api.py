@@ -77,7 +77,11 @@ def check_activation_gradients(
     """
     config = _configured(config, options)
     problem = activation_problem(f, args, as_names("activations", activations), config)
-    return _logged(_checked(problem, config))
+    report = _checked(problem, config)
+    if report and len(report.unused) == len(problem.variables):
+        summary = "the output does not depend on these activations, so nothing was learned"
+        report = dataclasses.replace(report, status="inconclusive", summary=summary)
+    return _logged(report)
 
 
 def validate(

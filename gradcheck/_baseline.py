@@ -6,6 +6,8 @@ import numpy as np
 
 from gradcheck._problem import Arrays
 
+_RANGE = 1e5
+
 
 class Baseline(NamedTuple):
     outputs: Arrays
@@ -28,6 +30,19 @@ class Baseline(NamedTuple):
     @property
     def total_noise(self) -> float:
         return float(np.sqrt(self.change([output + np.nan for output in self.outputs])[1]))
+
+    def capped(self, moved: Arrays, step: float) -> "Baseline":
+        """With little weight on outputs so large that they swallow a step, as a mask's -1e30 does.
+
+        `moved` are the outputs after a relative `step` of every element.
+        """
+        weights = []
+        for new, old, weight in zip(moved, self.outputs, self.weights, strict=True):
+            responses = np.abs(new - old)[np.isfinite(new) & (new != old)] / step
+            largest = _RANGE * np.median(responses) if responses.size else np.inf
+            factor = np.fmin(largest / np.abs(old), 1)
+            weights.append(weight * factor / factor.max(initial=1e-300))
+        return self._replace(weights=weights)
 
     def balanced(self, near: Arrays, far: Arrays, most: float) -> "Baseline":
         """With weights that give each output leaf a like say, so that no large one hides a small.

@@ -88,7 +88,8 @@ class _Search:
                 "derivative",
                 op,
                 f"The derivative that JAX uses for `{op.name}` is not its slope here. {effect} "
-                "It may assume something of its input, such as symmetry, that a step breaks.",
+                "Either it has none and needs a custom rule, or it assumes something of its input, "
+                "such as symmetry, that a step breaks.",
             )
 
     def _rule(self, share: Share, effect: str) -> Iterator[Finding]:
@@ -170,7 +171,7 @@ def _when(iteration: tuple[int, ...]) -> str:
 def _wrong_rule(op: Op, checked: RuleCheck, iteration: tuple[int, ...], effect: str) -> Finding:
     kind = op.name.removesuffix("_call")
     what = "; ".join(checked.faults) or "it disagrees with its function for the cotangent it gets"
-    defined = f", defined at {shortened(op.definition)}," if op.definition else ""
+    defined = f", defined at {shortened(str(op.definition))}," if _is_users_rule(op) else ""
     sentences = [
         f"The {kind} rule of `{op.function or op.name}`{defined} is wrong at this call: {what}.",
         effect or _when(iteration).strip(),

@@ -73,11 +73,13 @@ def _check_with_surrogates(
     report = check_without(declared)
     notes = [f"Taken as meant to differ: {listed(config.surrogates)}."] if declared else []
     settled = report or not report.method or report.findings[0].kind.startswith("custom_")
-    if not settled and (control := _surrogates.step_control(problem.program)):
-        held = check_without(declared + control)
-        if held or report.status != "failed":
+    if not settled and (meant := _surrogates.by_design(problem.program)):
+        held = check_without(declared + meant)
+        if held.status != "failed" or report.status != "failed":
             report = held
-            notes.append("A solver's adaptive steps were held fixed, as its derivative holds them.")
+            notes.append(
+                "Adaptive steps and rejection samples were held, as derivatives hold them."
+            )
     return report.with_notes(*notes)
 
 

@@ -8,6 +8,14 @@ from typing import Any, Literal, Self, get_args, get_origin
 
 from jaxops.report import did_you_mean
 
+_MAX_ORDER = 5  # the programs grow threefold with each order
+_ELSEWHERE = {
+    "argnums": "`skip` to leave arguments out",
+    "atol": "`min_abs_error`",
+    "has_aux": "none: every float output is checked",
+    "rtol": "`max_rel_error`",
+}
+
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Config:
@@ -96,14 +104,10 @@ class Config:
         """A copy with other values for some options."""
         known = [field.name for field in dataclasses.fields(self)]
         for name in options.keys() - known:
-            raise TypeError(
-                f"There is no option `{name}`.{did_you_mean(name, known)} Keyword arguments of "
-                "your own function go in `functools.partial`."
-            )
+            hint = f" Use {_ELSEWHERE[name]}." if name in _ELSEWHERE else did_you_mean(name, known)
+            hint = hint or " Keyword arguments of your own function go in `functools.partial`."
+            raise TypeError(f"There is no option `{name}`.{hint}")
         return dataclasses.replace(self, **options)
-
-
-_MAX_ORDER = 5  # the programs grow threefold with each order
 
 
 def as_names(option: str, given: Any) -> tuple[str, ...]:

@@ -127,7 +127,9 @@ class Judge:
         step = steps[np.arange(len(steps)), rung]
         verdicts = Verdicts(analytic, numeric, error, step, np.zeros(len(step), int), kinked)
 
-        swing = np.nan_to_num(np.fmax(np.abs(up[:, 0]), np.abs(down[:, 0])) / steps[:, 0])
+        # The least of the wide slopes, since one step may have gone where the function blows up.
+        wide = np.minimum(np.abs(up), np.abs(down))[:, :2] / steps[:, :2]
+        swing = np.nan_to_num(wide, posinf=0).min(axis=1)
         size = np.fmax(np.fmax(np.abs(analytic), np.abs(numeric)), self.typical / probes.scale)
         size = np.where(size < 1e-6 * swing, swing, size)  # at an optimum, all slopes are near zero
         if isinstance(probes, Elements) and len(rows := self._beyond_error(verdicts)):
@@ -219,8 +221,8 @@ class Judge:
 
     def _noise(self, variance: np.ndarray) -> np.ndarray:
         """The rounding in the outputs that moved. If none did, it may have swallowed the change."""
-        least = np.where(np.isfinite(variance) & (variance > 0), variance, np.inf).min(axis=1)
-        return np.where(np.isfinite(least), np.sqrt(least), self.objective.baseline.total_noise)
+        most = np.nan_to_num(variance, posinf=0).max(axis=1)
+        return np.where(most > 0, np.sqrt(most), self.objective.baseline.total_noise)
 
     @property
     def _finest_step(self) -> float:

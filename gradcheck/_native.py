@@ -125,9 +125,14 @@ class Native:
 
     def _explain(self, place: Place, only_narrow: bool | np.bool_) -> Finding:
         objective = self.objective
-        return explain_nonfinite(
+        cause = explain_nonfinite(
             objective.problem, objective.mode, self.seeds, place, bool(only_narrow)
         )
+        for variable in objective.variables:
+            if len(bad := _nonfinite(variable.flat)):
+                given = f"The input `{variable.label(bad[0])}` is {variable.flat[bad[0]]} already."
+                return dataclasses.replace(cause, message=f"{given} {cause.message}")
+        return cause
 
 
 def _nonfinite(array: np.ndarray) -> np.ndarray:

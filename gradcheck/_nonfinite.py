@@ -48,8 +48,8 @@ def explain_nonfinite(
     number = int(np.asarray(origin).reshape(-1)[place.index])
     labels = _LABEL.findall(taint.origins[number - 1].op.scope) if number else []
     if not labels:
-        reason = "It comes from an input or a constant, or appears only when compiled."
-        return finding("nonfinite", problem.program, f"{place.description} {reason}")
+        reason = "No op makes it when run alone: it is an input or a constant, or needs fusion."
+        return finding("nonfinite", problem.program, f"{reason} {place.description}")
     made, op = taint.origins[number - 1], label.ops[int(labels[-1])]
     [calls] = capture(problem.program, inputs, [op], iteration=scan_position(made.op))
     operands = [_shown(value, made) for call in calls for value in call if _is_float_array(value)]

@@ -80,6 +80,10 @@ class Objective:
                 np.fmax(so_far, np.abs(dithered - plain)) for so_far, plain, dithered in triples
             ]
         baseline = Baseline(outputs, self.random_weights, noise)
+        if any(output.size > 1 for output in outputs):
+            step = self.engine.roundoff ** (1 / 3)
+            moved = self.direction(0).moved(0, self.point, step, self._scratch)
+            baseline = baseline.capped(self.outputs(moved), step)
         if len(outputs) == 1:
             return baseline
         near, far = map(self.outputs, self.nudged())

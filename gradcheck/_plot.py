@@ -22,6 +22,8 @@ def plot(curves: Curves) -> Any:
     # A right derivative gives a V, between rounding and truncation. A wrong one gives a plateau.
     floor = np.finfo(float).eps * max(np.nanmax(np.abs(curves.analytic)), 1e-290)
     steps.loglog(curves.steps, np.maximum(curves.errors, floor), "o-")
+    steps.axhline(max(curves.tolerance, floor), color="0.6", linestyle="--", label="max_rel_error")
+    steps.legend()
     steps.set(xlabel="step", ylabel="|analytic - central difference|")
     steps.set_title(f"Error at {curves.label}", parse_math=False)
     return drawing

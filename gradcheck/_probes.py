@@ -55,6 +55,29 @@ class Elements:
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
+class Tie(Elements):
+    """One probe that moves some equal elements together. `indices` holds the first of them."""
+
+    members: np.ndarray
+
+    def __getitem__(self, rows: Any) -> "Tie":
+        return self
+
+    def label(self, row: int) -> str:
+        return f"{super().label(row)} and the {len(self.members) - 1:,} tied with it"
+
+    def moved(
+        self, row: int, point: Sequence[Any], step: float, scratch: Scratch = None
+    ) -> list[Any]:
+        leaf = np.array(point[self.leaf])
+        leaf.flat[self.members] += step
+        return [*point[: self.leaf], leaf, *point[self.leaf + 1 :]]
+
+    def dot(self, gradient: Sequence[Any]) -> np.ndarray:
+        return Elements(self.leaf, self.variable, self.members).dot(gradient).sum(keepdims=True)
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
 class Direction:
     """One probe that moves many elements, each by about its own scale times the step."""
 

@@ -62,6 +62,7 @@ class Curves:
     label: str
     steps: Any
     errors: Any
+    tolerance: float
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True, repr=False)

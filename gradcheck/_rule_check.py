@@ -11,7 +11,7 @@ from gradcheck._config import Config
 from gradcheck._engine import Engine
 from gradcheck._judge import Judge, State, Verdicts
 from gradcheck._objective import Objective
-from gradcheck._probes import Elements
+from gradcheck._probes import Elements, Tie
 from gradcheck._problem import Mode, Problem, as_struct
 from gradcheck._sweep import sweep
 from jaxops.program import Op, is_inexact
@@ -55,6 +55,13 @@ def check_rule(problem: Problem, mode: Mode, engine: Engine, config: Config) -> 
 
 def _describe(judge: Judge, worst: Elements) -> str:
     variable = worst.variable
+    if isinstance(worst, Tie):
+        total = judge.examine(worst)
+        return (
+            f"for argument `{variable.path}` the shares of {len(worst.members):,} tied elements "
+            f"do not add up (on a trial they give {total.analytic[0]:.6g}, and differences "
+            f"{total.numeric[0]:.6g})"
+        )
     others = np.linspace(0, variable.count - 1, min(variable.count, _SAMPLE)).astype(int)
     indices = np.concatenate([worst.indices, np.setdiff1d(others, worst.indices)])
     sample = dataclasses.replace(worst, indices=indices)
@@ -77,6 +84,8 @@ def _pattern(objective: Objective, sample: Elements, verdicts: Verdicts) -> str:
 
     if not analytic.any():
         return "zero"
+    if not matches(objective.doubled_back().slopes(sample), -2 * analytic):
+        return "not proportional to the cotangent, which it may be ignoring or clipping"
     if matches(analytic, -numeric):
         return "negated"
     factor = analytic[0] / numeric[0]

@@ -49,7 +49,7 @@ def _failure(
         f"{verdict.numeric[0]:.6g}."
     )
     leaves = dict.fromkeys(wrong.variable.path for wrong, _ in outcome.each(State.WRONG))
-    summary = f"{subject} by {listed(leaves, 3)} is wrong"
+    summary = f"{subject} is wrong at {listed(leaves, 3)}"
     try:
         causes = find_causes(objective, element, verdict, config)
     except Exception as error:  # the verdict stands without its cause
@@ -110,7 +110,11 @@ def _coverage(objective: Objective, outcome: Outcome) -> Iterator[Coverage]:
     for elements, _ in outcome.compared:
         singly[elements.leaf] += len(elements)
     for leaf, variable in enumerate(objective.variables):
-        checked = int(singly[leaf]) if outcome.method == "elements" else variable.count
+        checked = (
+            min(int(singly[leaf]), variable.count)
+            if outcome.method == "elements"
+            else variable.count
+        )
         yield Coverage(
             variable.path, variable.value.size, checked, outcome.resolution.get(leaf, np.inf)
         )
@@ -169,6 +173,6 @@ def _curves(objective: Objective, outcome: Outcome, config: Config) -> Curves | 
         if verdict.state[0] == State.WRONG or 2 * RUNGS * objective.cost.seconds < _LADDER_SECONDS:
             [steps], [up], [down], _ = Judge.of_elements(objective, config).ladder(element)
             errors = np.abs((up - down) / (2 * steps) - verdict.analytic)
-    return Curves(
-        analytic[shown], numeric[shown], state[shown] == State.WRONG, label, steps, errors
-    )
+    tolerance = config.max_rel_error * float(abs(verdict.analytic[0]) + abs(verdict.numeric[0]))
+    wrong = state[shown] == State.WRONG
+    return Curves(analytic[shown], numeric[shown], wrong, label, steps, errors, tolerance)

@@ -49,11 +49,12 @@ def _answers_to(op: Op, name: str) -> bool:
     return name in aliases or (bool(aliases) and (os.sep + op.source).endswith(os.sep + name))
 
 
-def step_control(traced: Program) -> list[Op]:
-    """Where a library's solver, such as an adaptive integrator, hides its steps from gradients."""
-    found = [op for op in traced.ops() if op.name == "stop_gradient" and not op.written_in]
-    in_loop = any(outer.name == "while" for op in found for outer in op.ancestors)
-    return found if in_loop else []
+def by_design(traced: Program) -> list[Op]:
+    """Where a library means to differ: an adaptive solver's steps, and a rejection sampler."""
+    ops = list(traced.ops())
+    stops = [op for op in ops if op.name == "stop_gradient" and not op.written_in]
+    in_loop = any(outer.name == "while" for op in stops for outer in op.ancestors)
+    return stops * in_loop + [op for op in ops if op.name == "random_gamma"]
 
 
 def straightened(problem: Problem, ops: Sequence[Op]) -> Problem:
@@ -84,7 +85,7 @@ class _Straighten(Lanewise):
         if op.name == "stop_gradient":
             return zipped(start, start)
         base = op.bind(start)
-        first = op.params["num_consts"]
+        first = op.params.get("num_consts", 0)
         moving = [i for i, v in enumerate(inputs) if i >= first and isinstance(v, Lanes)]
         moving = [i for i in moving if is_inexact(op.in_types[i])]
 

@@ -3,8 +3,10 @@
 from gradcheck._config import Config
 from gradcheck._directions import sweep_directions
 from gradcheck._elements import sweep_elements
+from gradcheck._judge import Judge, State
 from gradcheck._objective import Objective
 from gradcheck._outcome import Outcome
+from gradcheck._ties import check_ties
 
 _CHEAP_SECONDS = 1.0
 _BEARABLE_SECONDS = 60.0
@@ -13,6 +15,13 @@ _FEW = 32  # narrowing a direction down takes as many evaluations as these eleme
 
 def sweep(objective: Objective, config: Config) -> Outcome:
     """Compare the derivative with differences at every selected element."""
+    outcome = _sweep(objective, config)
+    if not outcome.count(State.WRONG):
+        check_ties(Judge.of_elements(objective, config), outcome)
+    return outcome
+
+
+def _sweep(objective: Objective, config: Config) -> Outcome:
     count = objective.problem.count
     seconds = 2 * count * objective.cost.seconds
     if config.method != "auto":

@@ -1,11 +1,10 @@
 """What the batch-norm pass returns, and how it prints."""
 
 import dataclasses
-import os
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from jaxops.report import Table, View, Viewable, counted
+from jaxops.report import Table, View, Viewable, counted, shortened
 
 _VALUES_SHOWN = 4
 
@@ -23,7 +22,7 @@ class Site:
     old_values: tuple[float, ...]
 
     def cells(self) -> list[Any]:
-        line = self.source.removeprefix(os.getcwd() + os.sep)
+        line = shortened(self.source)
         return [self.leaf, line, len(self.channels) or None]
 
 

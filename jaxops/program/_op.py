@@ -77,7 +77,12 @@ class Op:
     def source(self) -> str:
         """`path:line` in the user's code, never inside JAX or another library."""
         frame = _source.user_frame(self.traceback)
-        return frame.source if frame else self.site.source
+        if frame:
+            return frame.source
+        # The traced function may be a jit or a custom rule itself, with no line that calls it.
+        definitions = filter(None, (op.definition for op in (self, *self.ancestors)))
+        own = (place for place in definitions if _source.is_users(place.rpartition(":")[0]))
+        return next(own, self.site.source)
 
     @property
     def written_in(self) -> str | None:

@@ -9,4 +9,7 @@ def figure(width: float, height: float) -> Any:
         from matplotlib import pyplot
     except ImportError as error:
         raise ImportError("`plot` needs matplotlib: install jaxops's `plot` extra.") from error
-    return pyplot.figure(figsize=(width, height), layout="constrained")
+    drawing = pyplot.figure(figsize=(width, height), layout="constrained")
+    if "inline" in pyplot.get_backend():  # or a notebook would show it again after the cell's value
+        pyplot.close(drawing)
+    return drawing

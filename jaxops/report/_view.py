@@ -4,6 +4,7 @@ import abc
 import dataclasses
 import html
 import linecache
+import re
 import textwrap
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -21,6 +22,7 @@ _STYLE = """
 .jaxops .passed{background:#1a7f37}.jaxops .failed{background:#cf222e}
 .jaxops .inconclusive{background:#9a6700}
 .jaxops section{border-left:3px solid #8888;margin:.8em 0;padding-left:.8em}
+.jaxops code{background:#8882;color:inherit;border-radius:3px;padding:0 .2em}
 .jaxops pre{background:#8882;color:inherit;margin:.3em 0;padding:.35em .6em;overflow-x:auto}
 .jaxops table{border-collapse:collapse;margin:.8em 0;font:12.5px ui-monospace,monospace}
 .jaxops td,.jaxops th{border-bottom:1px solid #8884;padding:.2em .7em;text-align:left}
@@ -80,15 +82,18 @@ class View:
         def escape(text: str) -> str:
             return html.escape(_printable(text))
 
+        def prose(text: str) -> str:
+            return re.sub("`([^`]+)`", r"<code>\1</code>", escape(text))
+
         def asides(texts: Sequence[str]) -> list[str]:
-            return [f'<p class="aside">{escape(text)}</p>' for text in texts]
+            return [f'<p class="aside">{prose(text)}</p>' for text in texts]
 
         tag = f'<span class="tag {escape(self.tag)}">{escape(self.tag.upper())}</span>'
-        parts = [f"<p>{tag} {escape(self.headline)}</p>"]
+        parts = [f"<p>{tag} {prose(self.headline)}</p>"]
         for title, source, text in self.passages[:_PASSAGES_SHOWN]:
             quote = f"<pre>{escape(_quoted(source))}</pre>" if _quoted(source) else ""
             heading = f"<p><b>{escape(title)}</b> at {escape(shortened(source))}</p>"
-            parts.append(f"<section>{heading}{quote}<p>{escape(text)}</p></section>")
+            parts.append(f"<section>{heading}{quote}<p>{prose(text)}</p></section>")
         parts += asides(self._omitted)
         for table in self.tables:
             if table.rows:

@@ -1,8 +1,12 @@
 """Phrases that messages share."""
 
+import contextlib
 import difflib
 import os
+import sys
 from collections.abc import Iterable, Sequence
+
+_TWO_UP = os.path.join(os.pardir, os.pardir)
 
 
 def counted(count: int, noun: str, plural: str | None = None) -> str:
@@ -23,5 +27,12 @@ def did_you_mean(name: str, known: Sequence[str]) -> str:
 
 
 def shortened(source: str) -> str:
-    """A `path:line` relative to the working directory, if it is below that."""
-    return source.removeprefix(os.getcwd() + os.sep)
+    """A `path:line` relative to a nearby working directory, or a notebook's `In[3]:line`."""
+    path, _, line = source.rpartition(":")
+    shell = sys.modules["IPython"].get_ipython() if "IPython" in sys.modules else None
+    if shell and (cell := shell.compile.format_code_name(path)):
+        return f"{cell[1]}:{line}"
+    with contextlib.suppress(ValueError):  # on another drive
+        if os.path.isabs(source) and not (relative := os.path.relpath(source)).startswith(_TWO_UP):
+            return relative
+    return source

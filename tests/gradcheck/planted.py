@@ -34,7 +34,7 @@ WRAPPERS = [
     jax.jit,
     jax.checkpoint,
     jax.vmap,
-    lambda f: lambda x: lax.scan(lambda h, _: (f(h), None), x, length=2)[0],
+    lambda f: lambda x: lax.scan(lambda h, _: (f(h), None), x, length=3)[0],
     lambda f: lambda x: lax.cond(x.sum() < 1e4, f, jnp.negative, x),
 ]
 FAULTS = {

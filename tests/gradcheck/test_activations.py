@@ -63,3 +63,10 @@ def test_a_name_inside_a_custom_rule_is_refused():
     f = rules.with_backward(lambda x: checkpoint_name(x, "inner"), lambda g, x: (g,))
     with pytest.raises(ValueError, match="inside a function with a custom rule"):
         check_activation_gradients(f, W, activations="inner")
+
+
+def test_an_activation_that_is_never_computed_is_inconclusive():
+    def f(x):
+        return lax.cond(x[0, 0] > 99, lambda: WRONG(checkpoint_name(x, "idle")), lambda: x)
+
+    assert check_activation_gradients(f, W, activations="idle").status == "inconclusive"

@@ -103,10 +103,18 @@ RIGHT = {
     "host_callback": (rules.host_sine(), X),
     "host_callback_far_out": (lambda x: x + rules.host_sine()(300 + 0.01 * x), X),
     "host_backward": (lambda x: only_the_backward_on_host()(x) - jnp.sin(x) + 1e-3 * x, X),
-    "frexp_and_ldexp": (lambda x: jnp.ldexp(jnp.sin(jnp.frexp(x)[0]), 3), POSITIVE),
+    "frexp_and_ldexp": (
+        lambda x: jnp.ldexp(jnp.sin(jnp.frexp(x)[0]), 3),
+        jnp.array([0.7, 1.4, 3.1]),
+    ),
     "our_top_k": (lambda x: jaxops.top_k(x, 3)[0], normal(2, 200)),
     "our_clipping": (lambda tree: jaxops.clip_by_global_norm(tree, 1.0), {"a": X, "b": HALF}),
     "our_lstm": (jaxops.lstm, normal(3, 2, 2), normal(4, 2, 3), normal(4, 3, 3)),
+    **{
+        f"additive_mask_{big:g}": (lambda x, big=big: jax.nn.log_softmax(x - big * (X > 0)), X)
+        for big in (1e9, 1e14, 3e38)
+    },
+    "gamma_sample": (lambda a: jnp.sin(jax.random.gamma(jax.random.key(0), a * a)), 1 + POSITIVE),
     "list_of_floats": (lambda xs: xs[0] * jnp.sin(xs[1]), [1.0, 2.0]),
     "empty_leaf": (lambda a, b: a.sum() + b.sum(), jnp.zeros((0, 3)), X),
 }
@@ -133,11 +141,12 @@ def logistic_map(x):
     ("f", "x"),
     [
         (logistic_map, 0.3),
+        (lambda r: lax.scan(lambda v, _: (r * v * (1 - v), None), 0.3, length=100)[0], 3.9),
         (lambda x: 1e22 + jnp.sin(x).sum(), X),
         (lambda x: lax.optimization_barrier(x + 1e15) - 1e15, X),
         (lambda x: 7 * x if x == 2 else 3 * x, 2.0),
     ],
-    ids=["chaos", "swamped", "swallowed_inside", "python_special_case"],
+    ids=["chaos", "chaos_beside_divergence", "swamped", "swallowed_inside", "python_special_case"],
 )
 def test_what_differences_cannot_resolve_is_inconclusive(f, x):
     report = check_gradients(f, x)

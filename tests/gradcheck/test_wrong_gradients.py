@@ -60,6 +60,7 @@ WRONG = {
     "complex": (lambda z: SLIPPED(z.imag) * z, X + 1j * X[::-1]),
     "under_vmap_and_jit": (jax.jit(jax.vmap(SLIPPED)), normal(3, 4)),
     "through_relu": (lambda x: jax.nn.relu(SLIPPED(x) @ normal(6, 9)), X),
+    "beside_masked_outputs": (lambda x: jax.nn.log_softmax(SLIPPED(x) - 3e38 * (X > 0)), X),
     "in_a_branch": (lambda x: lax.cond(x[0] < 9, SLIPPED, jnp.sin, x), X),
     "in_a_checkpoint": (jax.checkpoint(lambda x: jnp.sin(SLIPPED(x))), X),
     "in_shard_map": (
@@ -124,7 +125,20 @@ def test_a_rule_that_ignores_its_cotangent_fails_on_a_scalar():
     def energy(x):
         return (x**2).sum()
 
-    assert cause(rules.with_backward(energy, lambda g, x: (2 * x,)), X).name == "energy"
+    finding = cause(rules.with_backward(energy, lambda g, x: (2 * x,)), X)
+    assert finding.name == "energy"
+    assert "not proportional to the cotangent" in finding.message
+
+
+@pytest.mark.parametrize("size", [5, 90_000])
+def test_the_shares_of_a_tie_have_to_add_up(size):
+    def largest(x):
+        return x.max()
+
+    greedy = rules.with_backward(largest, lambda g, x: (g * (x == x.max()),))
+    finding = cause(greedy, normal(size).at[:3].set(9))
+    assert finding.name == "largest"
+    assert "3 tied elements" in finding.message
 
 
 def test_a_wrong_rule_on_a_callback_is_found():
