@@ -1,7 +1,6 @@
 """Put what a diagnosis has learnt into words."""
 
 import dataclasses
-import os
 import re
 from collections.abc import Sequence
 from typing import Any
@@ -13,7 +12,7 @@ from compare._report import Finding, OpError
 from compare._suspects import Sighting, Suspect
 from compare._verdict import Output
 from jaxops.program import Op, Program, bodies
-from jaxops.report import counted, listed
+from jaxops.report import counted, listed, shortened
 
 
 def of_suspect(suspect: Suspect, effect: float | None, swapped: bool) -> Finding:
@@ -34,7 +33,7 @@ def of_suspect(suspect: Suspect, effect: float | None, swapped: bool) -> Finding
 
 def of_fusion(output: Output, ops: Sequence[Op], how: str, effect: float) -> Finding:
     """`ops` are the fewest that show the difference when they are `how`, such as compiled."""
-    names = tuple(f"{op.name} at {os.path.basename(op.source)}" for op in ops)
+    names = tuple(f"{op.name} at {shortened(op.source)}" for op in ops)
     what = (
         f"No single op differs, but `{output.path}` is {output.leaf.difference}. That takes just "
         f"{counted(len(ops), 'op')} {how}: {listed(names)}."

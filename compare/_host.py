@@ -18,6 +18,8 @@ def as_key(bits: Any, **kind: Any) -> jax.Array:
 
 def to_host(value: Any) -> np.ndarray:
     """The whole array, with no copy where it is on the CPU already. A key gives its bits."""
+    if getattr(value, "dtype", None) == jax.dtypes.float0:  # an integer's gradient has no values
+        return np.zeros(value.shape, bool)
     if isinstance(value, np.ndarray):
         return np.asarray(value)
     if is_key(value):
@@ -45,7 +47,7 @@ def replicas(value: Any) -> list[np.ndarray]:
     if is_key(value):
         value = jax.random.key_data(value)
     if not isinstance(value, jax.Array) or len(value.sharding.device_set) == 1:
-        return [np.asarray(value)]
+        return [to_host(value)]
     copies: dict[str, list[np.ndarray]] = {}
     indices = {}
     for device, shard in _shards(value).items():

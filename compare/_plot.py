@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from jaxops.report import figure
+from jaxops.report import figure, shortened
 
 if TYPE_CHECKING:
     from compare._report import Report
@@ -41,7 +41,7 @@ def plot(report: Report, ax: Any) -> Any:
             is_right = at > len(errors) / 2
             ax.axvline(at, color="C3", linewidth=0.8, alpha=0.5)
             ax.annotate(
-                f"{rank + 1}. {finding.name}, {os.path.basename(finding.source)}",
+                f"{rank + 1}. {finding.name}, {os.path.basename(shortened(finding.source))}",
                 (at, 0.97 - 0.07 * rank),
                 (-3 if is_right else 3, 0),
                 xycoords=("data", "axes fraction"),
@@ -56,4 +56,4 @@ def plot(report: Report, ax: Any) -> Any:
     ax.set(xlabel="op, in the order of running", ylabel="relative error, in norm")
     ax.set_title(f"{report.candidate} against {report.reference}", fontsize="medium")
     ax.legend(loc="best", fontsize="small")
-    return ax
+    return ax.figure

@@ -1,14 +1,13 @@
 """What a comparison returns."""
 
 import dataclasses
-import os
 from collections.abc import Sequence
 from typing import Any
 
 from compare._difference import Difference
 from compare._verdict import Leaf
 from jaxops import report
-from jaxops.report import Table, counted
+from jaxops.report import Table, counted, shortened
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -68,7 +67,7 @@ class Report(report.Report):
         if not self.findings:
             erring = sorted((op for op in self.ops if op.made), key=lambda op: -op.made)
             rows = [
-                (op.name, os.path.basename(op.source), f"{op.made:.2g}", f"{op.inherited:.2g}")
+                (op.name, shortened(op.source), f"{op.made:.2g}", f"{op.inherited:.2g}")
                 for op in erring
             ]
             tables.append(Table(("op", "line", "made", "inherited"), rows, limit=5))
@@ -81,7 +80,7 @@ class Report(report.Report):
             ax: The matplotlib axes to draw on; by default those of a new figure.
 
         Returns:
-            The axes.
+            The figure, which a notebook shows.
         """
         from compare._plot import plot
 

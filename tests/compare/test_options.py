@@ -176,6 +176,11 @@ def test_arguments_as_users_bring_them():
     )
 
 
+def test_the_gradient_of_an_integer():
+    gradient = jax.grad(lambda pair: jnp.sum(pair[0] * pair[1]), allow_int=True)
+    assert compare.backends(gradient, (normal(3), jnp.arange(3)), candidate="float64", per_op=True)
+
+
 def test_donated_arguments_survive():
     x = normal(4) + 1
     step = jax.jit(lambda x: x + 1, donate_argnums=0)

@@ -48,7 +48,7 @@ def test_a_thousand_leaves_make_a_small_report():
 
 
 def test_the_plot_shows_made_and_inherited_errors(report):
-    ax = report.plot()
+    [ax] = report.plot().axes
     drawn = {line.get_label(): line.get_ydata() for line in ax.lines}
     pyplot.close(ax.figure)
     np.testing.assert_allclose(drawn["made"], [0.01, np.nan, np.nan], rtol=1e-3)
