@@ -3,7 +3,7 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 
-.PHONY: demo test lint bench
+.PHONY: demo test lint notebooks installs bench accelerator
 
 demo: $(VENV)/has-base
 	$(BIN)/python examples/train.py
@@ -16,8 +16,19 @@ lint: $(VENV)/has-lint
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 
+notebooks: $(VENV)/has-notebooks
+	$(BIN)/jupyter execute --inplace notebooks/*.ipynb
+
+installs:
+	PYTHON=$(PYTHON) tests/installs.sh
+
 bench: $(VENV)/has-bench
 	$(BIN)/python -m benchmarks $(ARGS)
+
+# Installs and downloads nothing, since machines with accelerators often can do neither.
+accelerator:
+	$(PYTHON) -m pytest -m accelerator $$(grep -rl mark.accelerator tests --include='test_*.py')
+	$(PYTHON) -m benchmarks --random-weights $(ARGS)
 
 $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)

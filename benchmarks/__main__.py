@@ -1,11 +1,13 @@
 """Run the benchmarks: `python -m benchmarks [suite ...]`."""
 
 import argparse
+import os
 import pkgutil
 import subprocess
 import sys
 from pathlib import Path
 
+from benchmarks.models import RANDOM_WEIGHTS
 from benchmarks.timing import machine
 
 SUITES = [
@@ -16,7 +18,11 @@ SUITES = [
 
 parser = argparse.ArgumentParser(description=__doc__)
 parser.add_argument("suites", nargs="*", metavar="suite", help=f"any of {', '.join(SUITES)}")
-suites = parser.parse_args().suites or SUITES
+parser.add_argument("--random-weights", action="store_true", help="download no models")
+options = parser.parse_args()
+suites = options.suites or SUITES
+if options.random_weights:
+    os.environ[RANDOM_WEIGHTS] = "1"
 if unknown := set(suites) - set(SUITES):
     parser.error(f"no suite named {', '.join(sorted(unknown))}; choose from {', '.join(SUITES)}")
 

@@ -1,9 +1,6 @@
 """Time `compare` beside just running both sides, and beside a plain op-by-op loop."""
 
-import multiprocessing
-import resource
 import sys
-from concurrent.futures import ProcessPoolExecutor
 from functools import partial
 
 import jax
@@ -11,7 +8,8 @@ import jax.numpy as jnp
 import numpy as np
 
 import compare
-from benchmarks.timing import duration, first_call, once, show, warm
+from benchmarks.models import gpt2_params, resnet_params
+from benchmarks.timing import alone, duration, first_call, once, show, warm
 from examples import resnet, transformer
 from jaxops import program
 
@@ -19,13 +17,13 @@ jax.config.update("jax_num_cpu_devices", 2)
 
 
 def gpt2():
-    params, _ = transformer.load_gpt2()
-    return transformer.logits, params, np.random.default_rng(0).integers(50257, size=(1, 128))
+    tokens = np.random.default_rng(0).integers(50257, size=(1, 128))
+    return transformer.logits, gpt2_params(), tokens
 
 
 def resnet18():
     images = np.random.default_rng(0).normal(size=(4, 224, 224, 3))
-    return resnet.logits, resnet.load_resnet(18), images
+    return resnet.logits, resnet_params(18), images
 
 
 MODELS = {"GPT-2": gpt2, "ResNet-18": resnet18}
@@ -119,29 +117,20 @@ def op_by_op(model):
         yield model, side, *warms, duration(loop_first), ratio(first, loop_first / first)
 
 
-def peak_bytes(model, side):
-    """Run in a process of its own. With no side, one eager run."""
+def first_run(model, side):
+    """Seconds for a comparison, or with no side for one eager run."""
     f, args = load(model)
-    seconds = once(
-        lambda: compare.backends(f, *args, candidate=side, per_op=True).status if side else f(*args)
+    return once(
+        partial(verdict, f, args, candidate=side, per_op=True) if side else partial(f, *args)
     )
-    unit = 1 if sys.platform == "darwin" else 1024
-    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * unit, seconds
 
 
 def memory(model):
-    context = multiprocessing.get_context("spawn")
-    with ProcessPoolExecutor(1, context, max_tasks_per_child=1) as pool:
-        eager, _ = pool.submit(peak_bytes, model, None).result()
-        for side in "cpu:1", "emulated-tpu":
-            peak, seconds = pool.submit(peak_bytes, model, side).result()
-            yield (
-                model,
-                side,
-                f"{eager / 1e9:.2f} GB",
-                f"{peak / 1e9:.2f} GB ({peak / eager:.2f}x)",
-                duration(seconds),
-            )
+    _, eager = alone(first_run, model, None)
+    for side in "cpu:1", "emulated-tpu":
+        seconds, peak = alone(first_run, model, side)
+        sizes = f"{eager / 1e9:.2f} GB", f"{peak / 1e9:.2f} GB ({peak / eager:.2f}x)"
+        yield model, side, *sizes, duration(seconds)
 
 
 def long_scans():

@@ -2,11 +2,7 @@
 
 import contextlib
 import logging
-import multiprocessing
-import resource
 import statistics
-import sys
-from concurrent.futures import ProcessPoolExecutor
 from functools import partial
 from importlib.util import find_spec
 from itertools import pairwise
@@ -16,7 +12,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax.test_util import check_grads
 
-from benchmarks.timing import duration, first_call, once, show
+from benchmarks.models import gpt2_params
+from benchmarks.timing import alone, duration, first_call, once, show
 from examples import transformer
 from gradcheck import assert_gradients, check_gradients
 
@@ -66,9 +63,7 @@ slip.defvjp(lambda weight: (weight, None), lambda _, g: (g.at[WRONG_ELEMENT].add
 
 
 def gpt2(planted):
-    params, encode = transformer.load_gpt2()
-    text = "A gradient is right when a small step changes the loss by as much as it says it will."
-    tokens = jnp.array([encode(text)[:17]])
+    params, tokens = gpt2_params(), np.random.default_rng(0).integers(50257, size=(1, 17))
 
     def loss(params):
         if planted:
@@ -86,7 +81,8 @@ def on_gpt2(check, planted=False):
 
 
 def find_the_slip(loss, params):
-    report = check_gradients(loss, params)
+    logging.disable()
+    report = check_gradients(loss, params, progress=False)
     [mismatch] = report.mismatches
     assert (mismatch.index, report.findings[0].name) == (WRONG_ELEMENT, "slip"), report
 
@@ -99,25 +95,11 @@ def on_ten_elements(check):
     return statistics.median(first_call(lambda: check(f, x) and None) for _ in range(7))
 
 
-def measured(work):
-    logging.disable()
-    seconds = work()
-    return seconds, resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / (
-        1e9 if sys.platform == "darwin" else 1e6
-    )
-
-
-def alone(function, *args):
-    """Seconds and peak gigabytes, in a new process."""
-    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
-        return pool.submit(measured, partial(function, *args)).result()
-
-
 def row(work, ours, name, theirs):
     compared = (
         [duration(theirs[0]), f"{theirs[0] / ours[0]:.2g}x"] if theirs else ["not installed", ""]
     )
-    return [work, duration(ours[0]), f"{ours[1]:.1f} GB", name, *compared]
+    return [work, duration(ours[0]), f"{ours[1] / 1e9:.1f} GB", name, *compared]
 
 
 def main():
@@ -134,7 +116,12 @@ def main():
     ]
     theirs = alone(on_gpt2, peer)
     rows += [
-        row("GPT-2, 124M parameters", alone(on_gpt2, assert_gradients), "check_grads", theirs),
+        row(
+            "GPT-2, 124M parameters",
+            alone(on_gpt2, partial(assert_gradients, progress=False)),
+            "check_grads",
+            theirs,
+        ),
         row(
             "the same, naming one wrong element",
             alone(on_gpt2, find_the_slip, True),

@@ -5,6 +5,7 @@ from functools import partial
 
 import jax
 
+from benchmarks.models import resnet_params
 from benchmarks.timing import duration, first_call, once, show
 from examples import resnet
 from jaxops.passes import make_batchnorm_gamma_positive
@@ -20,7 +21,7 @@ def measure(fn, params, images, require_relu):
 
 
 def row(depth, batch, require_relu, closed_over):
-    weights = resnet.load_resnet(depth)
+    weights = resnet_params(depth)
     images = jax.random.normal(jax.random.key(0), (batch, 224, 224, 3))
     model = (resnet.logits, weights, images)
     if closed_over:

@@ -1,11 +1,14 @@
 """How every benchmark measures and prints."""
 
+import multiprocessing
 import os
 import platform
+import resource
 import statistics
 import subprocess
 import sys
 import time
+from concurrent.futures import ProcessPoolExecutor
 
 import jax
 from tabulate import tabulate
@@ -52,3 +55,15 @@ def show(title, headers, rows):
     """Print a Markdown table, ready for docs/benchmarks.md."""
     table = tabulate(rows, headers, tablefmt="github", disable_numparse=True)
     print(f"\n### {title}\n\n{table}", flush=True)
+
+
+def _with_peak_memory(function, *args):
+    result = function(*args)
+    unit = 1 if sys.platform == "darwin" else 1024
+    return result, resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * unit
+
+
+def alone(function, *args):
+    """What `function` returns in a new process, and that process's peak memory in bytes."""
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+        return pool.submit(_with_peak_memory, function, *args).result()

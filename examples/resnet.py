@@ -4,6 +4,7 @@ import itertools
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 
 
@@ -54,3 +55,36 @@ def load_resnet(depth=18):
 
     tensors = load_file(hf_hub_download(f"timm/resnet{depth}.a1_in1k", "model.safetensors"))
     return {name: tensor for name, tensor in tensors.items() if "num_batches_tracked" not in name}
+
+
+def init(depth=18):
+    """Random weights with the names and shapes of the published ones."""
+    rng, params = np.random.default_rng(0), {}
+
+    def layer(conv, norm, outputs, inputs, size):
+        shape = (outputs, inputs, size, size)
+        params[f"{conv}.weight"] = rng.normal(size=shape) / (size * inputs**0.5)
+        for part, mean in ("weight", 0.5), ("bias", 0), ("running_mean", 0):
+            params[f"{norm}.{part}"] = rng.normal(mean, 0.3, outputs)
+        params[f"{norm}.running_var"] = np.ones(outputs)
+        return outputs
+
+    channels = layer("conv1", "bn1", 64, 3, 7)
+    for stage, count in enumerate((2, 2, 2, 2) if depth == 18 else (3, 4, 6, 3)):
+        width = 64 << stage
+        convs = (
+            [(width, 3), (width, 3)] if depth == 18 else [(width, 1), (width, 3), (4 * width, 1)]
+        )
+        for index in range(count):
+            name, inputs = f"layer{stage + 1}.{index}", channels
+            for number, (outputs, size) in enumerate(convs, 1):
+                channels = layer(
+                    f"{name}.conv{number}", f"{name}.bn{number}", outputs, channels, size
+                )
+            if channels != inputs:
+                layer(f"{name}.downsample.0", f"{name}.downsample.1", channels, inputs, 1)
+    params |= {
+        "fc.weight": rng.normal(size=(1000, channels)) / channels**0.5,
+        "fc.bias": np.zeros(1000),
+    }
+    return jax.device_put(params)

@@ -118,5 +118,7 @@ def load_gpt2():
     from tokenizers import Tokenizer
 
     tensors = load_file(hf_hub_download("openai-community/gpt2", "model.safetensors"))
-    tokenizer = Tokenizer.from_file(hf_hub_download("openai-community/gpt2", "tokenizer.json")).compile()
+    tokenizer = Tokenizer.from_file(
+        hf_hub_download("openai-community/gpt2", "tokenizer.json")
+    ).compile()
     return _assemble(tensors.__getitem__, layers=12), lambda text: tokenizer.encode(text).ids

@@ -1,0 +1,28 @@
+import re
+import subprocess
+import sys
+
+from tests import readme
+
+
+def test_the_readme_shows_its_examples_real_output(monkeypatch):
+    monkeypatch.setenv("PYTHONPATH", str(readme.ROOT))
+    monkeypatch.setenv("JAX_PLATFORMS", "cpu")
+    readme.check_example()
+
+
+def test_the_demo_trains_checks_and_compares_on_several_devices(monkeypatch):
+    monkeypatch.setenv("PYTHONPATH", str(readme.ROOT))
+    monkeypatch.setenv("JAX_PLATFORMS", "cpu")
+    monkeypatch.setenv("JAX_NUM_CPU_DEVICES", "2")
+    command = [sys.executable, readme.ROOT / "examples/train.py", "--steps", "12"]
+    printed = subprocess.check_output(command, text=True)
+    losses = [float(loss) for loss in re.findall(r"loss (\S+)", printed)]
+    assert losses[-1] < losses[0] - 1
+    right, slipped, compared = re.findall(
+        r"^(?:PASSED|FAILED|INCONCLUSIVE).*", printed, re.MULTILINE
+    )
+    assert right.startswith("PASSED")
+    assert slipped.endswith("because of `gelu`")
+    assert "emulated" in compared
+    assert "`dot_general`" in compared
