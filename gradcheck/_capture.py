@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from gradcheck._attribution import scan_position
-from jaxops.program import Op, Proceed, Program, Rule
+from jaxops.program import HIGH_LEVEL, Op, Proceed, Program, Rule, bodies, evaluate
 
 Calls = list[list[Any]]
 
@@ -19,7 +19,7 @@ def capture(
     limit: int = 1,
 ) -> list[Calls]:
     """For each op, the inputs of its first `limit` calls at `iteration` of the enclosing scans."""
-    rule = _Capture({op.path: [] for op in ops}, iteration, limit)
+    rule = _Capture({op.path: [] for op in ops}, iteration, limit, rules)
     with contextlib.suppress(_Complete):
         traced.run(inputs, [rule, *rules])
     return [rule.calls[op.path] for op in ops]
@@ -32,8 +32,10 @@ class _Complete(Exception):
 class _Capture(Rule):
     stepwise = True
 
-    def __init__(self, calls: dict[Any, Calls], iteration: tuple[int, ...], limit: int) -> None:
-        self.calls, self.iteration, self.limit = calls, iteration, limit
+    def __init__(
+        self, calls: dict[Any, Calls], iteration: tuple[int, ...], limit: int, rest: Sequence[Rule]
+    ) -> None:
+        self.calls, self.iteration, self.limit, self.rest = calls, iteration, limit, rest
 
     def apply(self, op: Op, inputs: Sequence[Any], proceed: Proceed) -> list[Any]:
         calls = self.calls.get(op.path)
@@ -42,4 +44,9 @@ class _Capture(Rule):
             calls.append(list(inputs))
             if all(len(each) == self.limit for each in self.calls.values()):
                 raise _Complete
+        if op.name == HIGH_LEVEL and any(
+            path[: len(op.path)] == op.path != path for path in self.calls
+        ):
+            # `Retype` would trace its body anew, and run that out of this rule's sight.
+            return evaluate(bodies(op)[0], inputs, [self, *self.rest], op.inside())
         return proceed(op, inputs)

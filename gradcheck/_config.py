@@ -114,7 +114,8 @@ def as_names(option: str, given: Any) -> tuple[str, ...]:
     """One name or several, with functions standing for their names."""
     several = isinstance(given, list | tuple | set | frozenset)
     items = given if several else [] if given is None else [given]
-    names = tuple(getattr(item, "__name__", item) for item in items)
+    functions = (getattr(item, "fn", item) for item in items)  # where equinox's filters keep theirs
+    names = tuple(getattr(function, "__name__", function) for function in functions)
     if not all(isinstance(name, str) for name in names):
         raise TypeError(f"`{option}` must be a name or a list of names, not {given!r}.")
     return names

@@ -39,9 +39,8 @@ def _directions(objective: Objective) -> Iterator[Direction]:
         return
     pairs = zip(objective.variables, gradient, strict=True)
     effects = np.concatenate([v.sample(leaf) * max(v.typical, _LEAST_SCALE) for v, leaf in pairs])
-    effects = np.abs(
-        effects[np.abs(effects) > 1e-12 * np.abs(effects).max()]
-    )  # the rest is rounding
+    effects = np.abs(effects)
+    effects = effects[effects > 1e-12 * effects.max()]  # the rest is rounding
     for level, reach in enumerate(_DAMPED_REACHES, 1):
         if not len(effects):
             return

@@ -96,9 +96,8 @@ class Native:
         """Whether a custom_vjp keeps the gradient from scaling with the loss."""
         objective = self.objective
         custom = any(op.name == "custom_vjp_call" for op in objective.problem.program.ops())
-        small = (
-            objective.cost.seconds < _SMALL_SECONDS
-        )  # in a large model no cotangent is exactly 1
+        # In a large model no cotangent is exactly 1.
+        small = objective.cost.seconds < _SMALL_SECONDS
         if not (custom and small and objective.is_scalar and objective.mode == "reverse"):
             return False
         doubled = self._run(

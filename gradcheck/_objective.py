@@ -28,7 +28,7 @@ class Objective:
         self.point = [engine.widen(value) for value in problem.values]
         self.fixed = [engine.widen(value) for value in problem.fixed]
         self.random_weights = [w.astype(engine.dtype) for w in problem.output_weights(seed)]
-        self._function = WideReplay(problem.program, engine, self.point + self.fixed)
+        self._function = WideReplay(problem.program, engine, self.point, self.fixed)
         self._scratch = allocate_scratch(self.point)  # the device fills it while Python traces
 
     def variant(self, **changes: Any) -> Self:
@@ -102,8 +102,9 @@ class Objective:
     @cached_property
     def derivative(self) -> WideReplay:
         traced, reverse = self.problem.trace_derivative(self.mode), self.mode == "reverse"
-        inputs = self.point + self.fixed + (self.random_weights if reverse else self.point)
-        return WideReplay(traced, self.engine, inputs, reverse and self.cost.mostly_compiling)
+        rest = self.fixed + (self.random_weights if reverse else self.point)
+        hasty = reverse and self.cost.mostly_compiling
+        return WideReplay(traced, self.engine, self.point, rest, hasty)
 
     def _differentiate(
         self, point: Arrays, seeds: Arrays, wobble: Any = None

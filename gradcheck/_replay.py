@@ -8,7 +8,7 @@ import numpy as np
 
 from gradcheck._engine import Engine
 from gradcheck._problem import Arrays
-from gradcheck._rounding import Wobble, rounds_floats
+from gradcheck._rounding import Wobble, rounds_floats, unreached
 from jaxops.program import Op, Program
 
 
@@ -16,11 +16,13 @@ class WideReplay:
     """Compiles once, and a second time with a `Wobble` if that is ever asked for."""
 
     def __init__(
-        self, traced: Program, engine: Engine, inputs: Arrays, hasty: bool = False
+        self, traced: Program, engine: Engine, point: Arrays, rest: Arrays, hasty: bool = False
     ) -> None:
-        self.traced, self.engine, self.inputs = traced, engine, inputs
+        """The program takes the `point`, which steps move, and then the `rest`."""
+        self.traced, self.engine, self.inputs = traced, engine, point + rest
+        self._moves = [True] * len(point)
         self.rules = engine.rules()
-        self.run = engine.compile(lambda *xs: traced.run(xs, self.rules), *inputs, hasty=hasty)
+        self.run = engine.compile(lambda *xs: traced.run(xs, self.rules), *self.inputs, hasty=hasty)
 
     @property
     def kept(self) -> list[Op]:
@@ -35,7 +37,8 @@ class WideReplay:
 
     @cached_property
     def _wobbled(self) -> Callable[..., Arrays]:
-        kept = [op.path for op in self.kept]
+        steady = set(unreached(self.traced.jaxpr, self._moves, self.traced.site))
+        kept = {op.path: any(o.path in steady for o in (op, *op.ancestors)) for op in self.kept}
 
         def run(wobble: Any, *inputs: Any) -> Arrays:
             return self.traced.run(inputs, [Wobble(wobble[0], kept, wobble[1]), *self.rules])

@@ -1,6 +1,7 @@
 """Rounding that a float64 replay cannot undo: traced constants, and ops of a fixed type."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from functools import partial
 from typing import Any
 
 import jax
@@ -28,6 +29,20 @@ def float_types(ops: Iterable[Op]) -> list[Any]:
 def rounds_floats(op: Op) -> bool:
     """Whether an op of a fixed type rounds what the result may depend on. A sampler takes none."""
     return any(map(is_inexact, op.in_types)) and bool(op.out_types)
+
+
+def unreached(jaxpr: Any, moves: Sequence[bool], site: Any) -> Iterator[tuple[int, ...]]:
+    """The paths of ops that no input which `moves` reaches: they round alike at every step."""
+    moving = {var for var, flag in zip(jaxpr.jaxpr.invars, moves, strict=False) if flag}
+    for index, eqn in enumerate(jaxpr.eqns):
+        op = Op(eqn, index, site)
+        given = [isinstance(atom, core.Var) and atom in moving for atom in eqn.invars]
+        if not (any(given) or eqn.effects):
+            yield op.path
+            continue
+        moving.update(eqn.outvars)
+        if op.name == "jit":
+            yield from unreached(bodies(op)[0], given, op.inside())
 
 
 def constant_roundoff(function: Program, derivative: Program) -> float:
@@ -73,16 +88,20 @@ class Wobble(Rule):
     Goes before `Retype`. Equal constants move alike in every program.
     """
 
-    def __init__(self, pattern: Any, kept: Iterable[tuple[int, ...]], constants: Any) -> None:
-        """`kept` are the paths of ops of a fixed type. `constants` scales how far constants go."""
-        self.pattern, self.kept, self.constants = pattern, set(kept), constants
+    def __init__(self, pattern: Any, kept: Mapping[tuple[int, ...], bool], constants: Any) -> None:
+        """`kept` maps the path of each op of a fixed type to whether its result is a constant.
+
+        `constants` scales how far constants go.
+        """
+        self.pattern, self.kept, self.constants = pattern, kept, constants
 
     def apply(self, op: Op, inputs: Sequence[Any], proceed: Proceed) -> list[Any]:
         inputs = list(map(self._constant, inputs, op.in_types))
-        if op.path not in self.kept or not rounds_floats(op):
+        if op.path not in self.kept:
             return proceed(op, inputs)
-        outputs = proceed(op, list(map(self._dithered, inputs, op.in_types)))
-        return list(map(self._dithered, outputs, op.out_types))
+        dithered = partial(self._dithered, self.constants if self.kept[op.path] else 1)
+        outputs = proceed(op, list(map(dithered, inputs, op.in_types)))
+        return list(map(dithered, outputs, op.out_types))
 
     def _constant(self, value: Any, aval: Any) -> Any:
         if isinstance(value, jax.core.Tracer) or not is_inexact(aval):
@@ -94,14 +113,13 @@ class Wobble(Rule):
         mantissa = np.frexp(np.where(rounded, np.abs(exact), 0).astype(self.pattern.dtype))[0]
         return self._moved(exact, self.constants * unit_roundoff([aval.dtype]), mantissa)
 
-    def _dithered(self, value: Any, aval: Any) -> Any:
+    def _dithered(self, amount: Any, value: Any, aval: Any) -> Any:
         if not is_inexact(aval):
             return value
         # The pattern follows the value, so that ties stay ties.
         phase = 1 + 1e3 * jnp.log(jnp.abs(value).astype(self.pattern.dtype))
-        return self._moved(
-            value, 2 * unit_roundoff([aval.dtype]), jnp.nan_to_num(phase, posinf=0, neginf=0)
-        )
+        phase = jnp.nan_to_num(phase, posinf=0, neginf=0)
+        return self._moved(value, 2 * amount * unit_roundoff([aval.dtype]), phase)
 
     def _moved(self, value: Any, amount: Any, phase: Any) -> jax.Array:
         factor = 1 + amount * jnp.sign(jnp.sin(self.pattern * phase))

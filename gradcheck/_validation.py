@@ -65,9 +65,9 @@ def inconsistent(objective: Objective) -> Iterator[Finding]:
         callback = next((op for op in problem.program.ops() if "callback" in op.name), None)
         yield finding("nondeterministic", callback or problem.program, message)
     elif _gap(outputs, objective.differentiated_outputs, tolerance):
-        inputs = objective.point + objective.fixed
-        traced_anew = WideReplay(dataclasses.replace(problem).program, objective.engine, inputs)
-        if gap := _gap(outputs, traced_anew(inputs), tolerance):
+        point, fixed = objective.point, objective.fixed
+        anew = WideReplay(dataclasses.replace(problem).program, objective.engine, point, fixed)
+        if gap := _gap(outputs, anew(point + fixed), tolerance):
             message = f"Two calls at the same point differ by {gap:.3g}. {remedy}"
             yield finding("nondeterministic", problem.program, message)
         else:

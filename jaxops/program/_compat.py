@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator, Mapping
 from functools import cache
+from types import CodeType
 from typing import Any
 
 import jax
@@ -71,15 +72,15 @@ def implementation(primitive: core.Primitive) -> Callable[..., Any] | None:
     return None if getattr(impl, "func", impl).__module__.startswith("jax.") else impl
 
 
-def frames(traceback: Any) -> Iterator[tuple[str, int, str]]:
-    """File, line and function of each frame, innermost first, up to where the trace began.
+def frames(traceback: Any) -> Iterator[tuple[CodeType, int]]:
+    """The code and the line of each frame, innermost first, up to where the trace began.
 
     JAX caches traces, so the frames beyond may belong to an earlier caller.
     """
     for code, instruction in zip(*traceback.raw_frames(), strict=True) if traceback else ():
         if code.co_name.startswith("trace_to_jaxpr"):
             return
-        yield code.co_filename, traceback.code_addr2line(code, instruction), code.co_name
+        yield code, traceback.code_addr2line(code, instruction)
 
 
 @cache

@@ -148,7 +148,10 @@ class Op:
         if self.name == _compat.HIGH_LEVEL:
             return _compat.high_level_name(self.params), None
         jaxpr = self.params.get("jaxpr" if self.name == "jit" else "call_jaxpr")
-        return _compat.definition(_compat.closed(jaxpr)) if jaxpr else (None, None)
+        if not jaxpr:
+            return None, None
+        name, place = _compat.definition(_compat.closed(jaxpr))
+        return (self.name != "jit" and _source.wrapped_function(jaxpr, place)) or (name, place)
 
     def inside(self, body: int = 0, iteration: Any = None) -> Site:
         """The site of one of this op's bodies."""
@@ -161,9 +164,7 @@ class Op:
     def bind(self, inputs: Sequence[Any]) -> list[Any]:
         """Run the equation as it is, under no rule."""
         primitive = self.eqn.primitive
-        if (
-            "call_jaxpr" in self.params
-        ):  # a custom rule was promised JAX arrays, not NumPy constants
+        if "call_jaxpr" in self.params:  # a custom rule was promised JAX arrays, not NumPy's
             inputs = [jnp.asarray(v) if _is_constant(v) else v for v in inputs]
         with self.eqn.ctx.manager:
             outputs = primitive.bind(*inputs, **primitive.get_bind_params(self.eqn.params))

@@ -5,7 +5,9 @@ import os
 import sysconfig
 import traceback as tracebacks
 from functools import cache, lru_cache
+from itertools import pairwise
 from pathlib import Path
+from types import CodeType
 from typing import Any, NamedTuple
 
 import jax
@@ -39,10 +41,10 @@ class Frame(NamedTuple):
 def user_frame(traceback: Any) -> Frame | None:
     """The user's innermost frame, within the trace that made an op."""
     direct = True
-    for path, line, function in _compat.frames(traceback):
-        if is_users(path):
-            return Frame(f"{path}:{line}", function, direct)
-        direct = direct and path.startswith(_JAX)
+    for code, line in _compat.frames(traceback):
+        if is_users(code.co_filename):
+            return Frame(f"{code.co_filename}:{line}", code.co_name, direct)
+        direct = direct and code.co_filename.startswith(_JAX)
     return None
 
 
@@ -51,9 +53,31 @@ def bypasses_library_function(traceback: Any, name: str, definition: str) -> boo
     """Whether the function is a library's, and yet not on this traceback."""
     file = definition.rpartition(":")[0]
     on_stack = any(
-        (path, function) == (file, name) for path, _, function in _compat.frames(traceback)
+        (code.co_filename, code.co_name) == (file, name) for code, _ in _compat.frames(traceback)
     )
     return bool(file) and not is_users(file) and not on_stack
+
+
+def wrapped_function(body: Any, definition: str) -> tuple[str, str] | None:
+    """The name and `path:line` of the user's function, if a library's function only calls that.
+
+    `jax.custom_gradient` and equinox's filters put their own function between the two.
+    """
+    file = definition.rpartition(":")[0]
+    if is_users(file) or not body.eqns:
+        return None
+    first, *rest = (eqn.source_info.traceback for eqn in body.eqns)
+    code = _called_from(first, file)
+    if code and all(_called_from(traceback, file) is code for traceback in rest):
+        return code.co_name, f"{code.co_filename}:{code.co_firstlineno}"
+    return None
+
+
+@lru_cache(maxsize=1 << 14)
+def _called_from(traceback: Any, file: str) -> CodeType | None:
+    outermost_first = [code for code, _ in _compat.frames(traceback)][::-1]
+    callees = (inner for outer, inner in pairwise(outermost_first) if outer.co_filename == file)
+    return next((code for code in callees if is_users(code.co_filename)), None)
 
 
 def caller_line() -> str:

@@ -113,6 +113,7 @@ BUILDERS = [
     adaptive_ode,
     linear_solve,
     root,
+    custom_root,
     conjugate_gradients,
     losses,
 ]
@@ -130,9 +131,44 @@ def test_a_wrong_rule_is_blamed_and_not_the_library(build):
     assert report.findings[0].source.startswith(__file__)
 
 
-def test_custom_root_is_checked_against_its_iteration():
-    assert_gradients(*custom_root(RIGHT))
-    assert check_gradients(*custom_root(WRONG)).status == "failed"
+def by_custom_gradient():
+    @jax.custom_gradient
+    def wave(x):
+        return jax.lax.fori_loop(0, 2, lambda _, v: jnp.sin(v), x), lambda g: g
+
+    return wave
+
+
+def by_filter_custom_vjp():
+    @eqx.filter_custom_vjp
+    def wave(x):
+        return jnp.sin(x)
+
+    wave.def_fwd(lambda _, x: (jnp.sin(x), None))
+    wave.def_bwd(lambda _, g, *__: g)
+    return wave
+
+
+def by_filter_custom_jvp():
+    @eqx.filter_custom_jvp
+    def wave(x):
+        return jnp.sin(x)
+
+    wave.def_jvp(lambda xs, ts: (jnp.sin(*xs), *ts))
+    return wave
+
+
+@pytest.mark.parametrize("make", [by_custom_gradient, by_filter_custom_vjp, by_filter_custom_jvp])
+def test_a_rule_made_through_a_wrapper_has_the_users_name(make):
+    wave = make()
+    [finding] = check_gradients(lambda x: jnp.exp(wave(x)), normal(3)).findings
+    assert (finding.name, finding.kind[:6]) == ("wave", "custom")
+    assert_gradients(lambda x: jnp.exp(wave(x)), normal(3), surrogates="wave")
+
+
+def test_an_equinox_rule_can_stand_for_its_name():
+    wave = by_filter_custom_vjp()
+    assert_gradients(wave, normal(3), surrogates=[wave])
 
 
 def test_a_loose_solver_is_inconclusive_and_says_to_tighten_it():

@@ -202,3 +202,14 @@ def test_directions_narrow_down_to_each_wrong_element():
         ("p['b']", (5, 17)),
     ]
     np.testing.assert_allclose(report.mismatches[0].numeric, 1.25**-1.5, rtol=1e-7)
+
+
+def test_an_op_of_a_fixed_type_on_constants_costs_no_resolution():
+    softsign = rules.softsign_vjp(rules.times(1.0002))
+
+    def mixup(x):
+        share = jax.random.beta(jax.random.key(0), 0.5, 0.5, x.shape)
+        return 100 + (softsign(x) * rules.on_host(np.cos)(share)).sum()
+
+    report = check_gradients(mixup, normal(4))
+    assert (report.status, report.findings[0].name) == ("failed", "softsign"), report
