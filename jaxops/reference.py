@@ -110,7 +110,10 @@ def top_k_indices(x: Any, k: int, axis: int = -1, largest: bool = True) -> Array
 
 def top_k_values(x: Any, indices: Any, axis: int = -1) -> Array:
     """See `jaxops.top_k_values`."""
-    return np.take_along_axis(_as_numpy(x), np.asarray(indices), axis)
+    x, indices = _as_numpy(x), np.asarray(indices, np.int64)
+    inside = (-x.shape[axis] <= indices) & (indices < x.shape[axis])
+    values = np.take_along_axis(x, np.where(inside, indices, 0), axis)
+    return np.where(inside, values, _missing(x.dtype))
 
 
 def nonzero(x: Any, size: int | None = None) -> tuple[Array, Array]:
@@ -183,6 +186,14 @@ def lstm(
     elif batch_first:
         y, h, c = y.transpose(2, 0, 1, 3), h.swapaxes(0, 1), c.swapaxes(0, 1)
     return _rounded(y, dtype), _rounded(h, dtype), _rounded(c, dtype)
+
+
+def _missing(dtype: Any) -> Array:
+    """What JAX gathers at an index that is out of range."""
+    if jax.dtypes.issubdtype(dtype, np.integer):
+        limits = jax.dtypes.iinfo(dtype)
+        return np.array(limits.min if limits.min < 0 else limits.max, dtype)
+    return _rounded(np.nan, dtype)
 
 
 def _activation(function: Any) -> Callable[[Array], Array]:

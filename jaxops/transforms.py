@@ -8,7 +8,7 @@ import optax
 from jax.typing import ArrayLike
 
 from jaxops.ops import _clipping
-from jaxops.ops._arguments import check_limit
+from jaxops.ops._arguments import check_limit, static_flag
 
 __all__ = ["ClipStats", "clip_by_global_norm"]
 
@@ -60,6 +60,7 @@ def clip_by_global_norm(
         )
     check_limit(max_norm, "max_norm")
     _clipping.check_nonfinite(nonfinite)
+    stats = static_flag(stats, "stats")
 
     def init(params: optax.Params) -> optax.OptState:
         del params
@@ -72,6 +73,11 @@ def clip_by_global_norm(
         updates: optax.Updates, state: Any, params: optax.Params | None = None
     ) -> tuple[optax.Updates, optax.OptState]:
         del params
+        if stats and not isinstance(state, ClipStats):
+            raise TypeError(
+                f"`state` must be a ClipStats when `stats=True`, not {type(state).__name__}. "
+                "If it was saved without `stats`, replace it with the result of `init`."
+            )
         updates, outcome = _clipping.clip(updates, "updates", max_norm, None, nonfinite, axis_name)
         return updates, _record(state, outcome) if stats else state
 

@@ -57,7 +57,7 @@ def resolve(
 
 def _resolve_one(activation: ActivationLike) -> Activation:
     if callable(activation):
-        return activation
+        return _hashable(activation)
     given, *parameters = activation if isinstance(activation, tuple | list) else [activation]
     name = (given.decode() if isinstance(given, bytes) else str(given)).lower().replace("_", "")
     if name not in _FUNCTIONS:
@@ -70,4 +70,21 @@ def _resolve_one(activation: ActivationLike) -> Activation:
         raise ValueError(
             f"`activations` holds {activation!r}, but {name} takes {len(defaults)} parameters."
         )
-    return Named(name, (*map(float, parameters), *defaults[len(parameters) :]))
+    parameters = [*parameters, *defaults[len(parameters) :]]
+    if any(isinstance(parameter, jax.core.Tracer) for parameter in parameters):
+        return lambda x: _FUNCTIONS[name][0](x, *parameters)
+    try:
+        return Named(name, tuple(map(float, parameters)))
+    except (TypeError, ValueError):
+        raise TypeError(
+            f"`activations` holds {activation!r}, but alpha and beta must be numbers."
+        ) from None
+
+
+def _hashable(function: Activation) -> Activation:
+    """`jax.jit` needs a hash, which a module that holds arrays does not have."""
+    try:
+        hash(function)
+    except TypeError:
+        return lambda x: function(x)
+    return function

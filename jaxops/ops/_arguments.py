@@ -8,7 +8,9 @@ import jax.numpy as jnp
 import numpy as np
 
 # Exact types, since `isinstance(value, jax.Array)` would show in the time of a small eager call.
-_HOST_TYPES = frozenset({np.ndarray, list, tuple, range, str, type(None)})
+_HOST_TYPES = frozenset(
+    {np.ndarray, np.int64, np.uint64, list, tuple, range, dict, str, type(None)}
+)
 
 
 def as_array(value: Any, name: str) -> Any:
@@ -88,3 +90,8 @@ def check_limit(value: Any, name: str, *, allow_nan: bool = False) -> None:
         value = value.item()
     if value < 0 or (value != value and not allow_nan):
         raise ValueError(f"`{name}` must be zero or positive, not {value}.")
+
+
+def as_limit(value: Any) -> Any:
+    """A checked limit, or None, as `jax.jit` can take it: an integer would have to fit in int32."""
+    return float(value) if isinstance(value, int | np.integer | np.ndarray) else value

@@ -10,6 +10,7 @@ import numpy as np
 from jax.typing import ArrayLike
 
 from jaxops.ops._arguments import as_array, check_real
+from jaxops.ops._sharding import broadcast_like
 
 
 class PropagateNan(enum.Enum):
@@ -52,12 +53,29 @@ def clamp(
         raise TypeError(
             f"`propagate_nan` must be PropagateNan.ALL or PropagateNan.NONE, not {propagate_nan!r}."
         )
-    return _clamp(
-        as_array(x, "x"),
-        None if min is None else as_array(min, "min"),
-        None if max is None else as_array(max, "max"),
-        propagate_nan is PropagateNan.ALL,
-    )
+    x = as_array(x, "x")
+    low = None if min is None else as_array(min, "min")
+    high = None if max is None else as_array(max, "max")
+    if _is_huge(low) or _is_huge(high):
+        low, high = _fitted(x, low, high)
+    return _clamp(x, low, high, propagate_nan is PropagateNan.ALL)
+
+
+def _is_huge(bound: Any) -> bool:
+    return type(bound) is int and not -(2**31) <= bound < 2**31
+
+
+def _fitted(x: Any, *bounds: Any) -> list[Any]:
+    """The bounds, with Python integers that `jax.jit` would refuse in the type of the result."""
+    others = [bound for bound in bounds if bound is not None and not _is_huge(bound)]
+    dtype = _result_type(*map(jnp.asarray, (x, *others, 0)))
+
+    def fit(bound: int) -> Any:
+        if not jnp.issubdtype(dtype, jnp.integer):
+            return float(bound)
+        return dtype.type(min(max(bound, jnp.iinfo(dtype).min), jnp.iinfo(dtype).max))
+
+    return [fit(bound) if _is_huge(bound) else bound for bound in bounds]
 
 
 @partial(jax.jit, static_argnums=3)
@@ -76,16 +94,20 @@ def _clamp(x: jax.Array, low: jax.Array | None, high: jax.Array | None, keep_nan
     def conform(array: jax.Array) -> jax.Array:
         return jnp.expand_dims(_saturate(array, dtype), range(len(shape) - array.ndim))
 
-    # Selections, since `maximum` would halve the gradient at the ends of the range.
+    def replace(x: jax.Array, mask: jax.Array, bound: jax.Array) -> jax.Array:
+        # A selection, since `maximum` would halve the gradient at the ends of the range. The bound
+        # is broadcast before it is cast, so that its gradient is summed in its own type.
+        return jnp.where(mask, conform(broadcast_like(bound, mask)), broadcast_like(x, mask))
+
+    if low is None and not keep_nan and jnp.issubdtype(dtype, jnp.floating):
+        low = jnp.asarray(-jnp.inf)
     x = conform(x)
     if low is not None:
-        low = conform(low)
-        x = jnp.where((x < low) | jnp.isnan(low) if keep_nan else ~(x >= low), low, x)
-    elif not keep_nan and jnp.issubdtype(dtype, jnp.floating):
-        x = jnp.where(jnp.isnan(x), -jnp.inf, x)
+        edge = conform(low)
+        x = replace(x, (x < edge) | jnp.isnan(edge) if keep_nan else ~(x >= edge), low)
     if high is not None:
-        high = conform(high)
-        x = jnp.where((x > high) | jnp.isnan(high), high, x)
+        edge = conform(high)
+        x = replace(x, (x > edge) | jnp.isnan(edge), high)
     return x
 
 
@@ -100,8 +122,13 @@ def _result_type(x: jax.Array, *bounds: jax.Array) -> np.dtype:
 
 def _saturate(array: jax.Array, dtype: np.dtype) -> jax.Array:
     """Cast without wrapping around, so that a bound of -1 or 300 leaves uint8 alone."""
-    if array.dtype.kind in "iu" and dtype.kind in "iu" and not np.can_cast(array.dtype, dtype):
+    if array.dtype == dtype:
+        return array.astype(dtype)  # no longer weakly typed
+    if jnp.issubdtype(array.dtype, jnp.integer) and jnp.issubdtype(dtype, jnp.integer):
         source, target = jnp.iinfo(array.dtype), jnp.iinfo(dtype)
         ends = np.array([max(source.min, target.min), min(source.max, target.max)], array.dtype)
         array = jnp.clip(array, *ends)
+    elif jnp.issubdtype(dtype, jnp.floating) and np.isnan(np.float32(np.inf).astype(dtype)):
+        largest = float(jnp.finfo(dtype).max)  # some 8-bit types overflow to NaN
+        array = jnp.clip(array.astype(jnp.float32), -largest, largest)
     return array.astype(dtype)

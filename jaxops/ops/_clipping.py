@@ -10,7 +10,7 @@ from jax import lax
 from jax.typing import ArrayLike
 
 from jaxops.ops import _norm, _sharding
-from jaxops.ops._arguments import check_choice, check_limit
+from jaxops.ops._arguments import as_array, as_limit, check_choice, check_limit
 from jaxops.ops._sharding import Axes
 
 Tree = TypeVar("Tree")
@@ -44,6 +44,8 @@ def global_norm(tree: Any, *, axis_name: AxisName = None) -> jax.Array:
     500.0
     """
     _check_leaves(tree, "tree")
+    for leaf in jax.tree.leaves(tree):
+        as_array(leaf, "tree")  # refuses integers that would wrap around
     return _global_norm(tree, _as_axes(axis_name))
 
 
@@ -97,8 +99,7 @@ def clip(
 ) -> tuple[Tree, Outcome]:
     """Clip a tree that errors call `name`. The other arguments have been checked."""
     _check_leaves(tree, name)
-    # A Python integer would have to fit in int32.
-    threshold, known_norm = (float(x) if type(x) is int else x for x in (threshold, known_norm))
+    threshold, known_norm = as_limit(threshold), as_limit(known_norm)
     return _clip(tree, threshold, known_norm, name, nonfinite, _as_axes(axis_name))
 
 
@@ -117,7 +118,10 @@ def _check_leaves(tree: Any, name: str) -> None:
 def _as_axes(axis_name: AxisName) -> Axes | None:
     if axis_name is None:
         return None
-    return tuple(axis_name) if isinstance(axis_name, tuple | list) else (axis_name,)
+    if isinstance(axis_name, set | frozenset):
+        return tuple(sorted(axis_name, key=str))  # every process must compile the same order
+    axes = axis_name if isinstance(axis_name, tuple | list) else [axis_name]
+    return tuple(dict.fromkeys(axes))  # XLA aborts the process on an axis that is named twice
 
 
 def _is_counted(leaf: jax.Array) -> bool:

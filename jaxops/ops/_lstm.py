@@ -11,7 +11,14 @@ from jax import lax
 from jax.typing import ArrayLike
 
 from jaxops.ops import _activations, _recurrence, _sharding
-from jaxops.ops._arguments import as_array, check_choice, check_limit, check_real, static_flag
+from jaxops.ops._arguments import (
+    as_array,
+    as_limit,
+    check_choice,
+    check_limit,
+    check_real,
+    static_flag,
+)
 
 Direction = Literal["forward", "reverse", "bidirectional"]
 Gates = ArrayLike | Sequence[Any]
@@ -97,7 +104,7 @@ def lstm(
             reverse, _activations.resolve(activations, len(reverse)), strict=True
         )
     )
-    return _lstm(arrays, lengths, clip, passes, batch_first)
+    return _lstm(arrays, lengths, as_limit(clip), passes, batch_first)
 
 
 def _check_lengths(lengths: Any, x_shape: tuple[int, ...], batch_first: bool) -> None:

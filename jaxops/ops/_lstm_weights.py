@@ -5,6 +5,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax.typing import ArrayLike
 
 from jaxops.ops._arguments import as_array
@@ -78,6 +79,11 @@ def lstm_weights_from_torch(state: Mapping[str, Any], layer: int = 0) -> Weights
             raise ValueError(f"`state` has no {key!r} for `layer` {layer}, only {list(state)}.")
     if f"weight_hr{suffix}" in state:
         raise ValueError("`state` is of an LSTM with `proj_size`, but `lstm` has no projection.")
+    shape = tuple(np.shape(state[f"weight_hh{suffix}"]))
+    if len(shape) != 2 or shape[0] != 4 * shape[1]:
+        raise ValueError(
+            f"`state` is not of an LSTM: 'weight_hh{suffix}' has shape {shape}, not [4 * H, H]."
+        )
 
     def one_direction(suffix: str) -> Weights:
         return {
@@ -96,7 +102,8 @@ def lstm_weights_from_flax(
     """Convert the parameters of a `flax.linen.LSTMCell` or `OptimizedLSTMCell`.
 
     Args:
-      params: The cell's parameters, or the variables of the cell or of a `flax.linen.RNN` of it.
+      params: The cell's parameters, or the variables of the cell, of a `flax.linen.RNN` of it, or
+        of a `flax.linen.Bidirectional`.
       backward_params: The same for the second cell of a bidirectional layer.
 
     Returns:
@@ -109,8 +116,7 @@ def lstm_weights_from_flax(
     """
 
     def one_direction(cell: Any, name: str) -> Weights:
-        while isinstance(cell, Mapping) and len(cell) == 1:
-            [cell] = cell.values()
+        cell = _unwrapped(cell)
         if not isinstance(cell, Mapping) or "ii" not in cell:
             found = list(cell) if isinstance(cell, Mapping) else type(cell).__name__
             raise ValueError(
@@ -122,8 +128,20 @@ def lstm_weights_from_flax(
             for ours, (source, part) in places.items()
         }
 
-    cells = {"params": params, "backward_params": backward_params}
-    return _join([one_direction(cell, name) for name, cell in cells.items() if cell is not None])
+    match _unwrapped(params), backward_params:
+        case {"forward_rnn": forward, "backward_rnn": backward, **others}, None if not others:
+            cells = [(forward, "params"), (backward, "params")]
+        case _, None:
+            cells = [(params, "params")]
+        case _:
+            cells = [(params, "params"), (backward_params, "backward_params")]
+    return _join([one_direction(cell, name) for cell, name in cells])
+
+
+def _unwrapped(variables: Any) -> Any:
+    while isinstance(variables, Mapping) and len(variables) == 1:
+        [variables] = variables.values()
+    return variables
 
 
 def _split_gates(array: jax.Array) -> jax.Array:

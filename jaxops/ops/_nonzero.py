@@ -66,8 +66,7 @@ def _nonzero(x: jax.Array, size: int) -> tuple[jax.Array, jax.Array]:
 
 
 def _find(x: jax.Array, size: int) -> tuple[jax.Array, jax.Array]:
-    floating = jnp.issubdtype(x.dtype, jnp.floating)
-    flags = (ordinals(x) != 0 if floating else x != x.dtype.type(0)).ravel()
+    flags = _is_nonzero(x).ravel()
     flat, count = (_compact if x.size <= _FEW else _compact_by_words)(flags, size)
     if x.ndim == 0:
         return jnp.zeros((0, size), int), count
@@ -76,6 +75,14 @@ def _find(x: jax.Array, size: int) -> tuple[jax.Array, jax.Array]:
     real = jnp.arange(size) < count
     pairs = zip(_unravel(flat[:size], x.shape), x.shape, strict=True)
     return jnp.stack([jnp.where(real, index, length) for index, length in pairs]), count
+
+
+def _is_nonzero(x: jax.Array) -> jax.Array:
+    if jnp.iscomplexobj(x):
+        # Fused with these, the test of the bits is compiled into a float comparison again.
+        real, imag = lax.optimization_barrier((x.real, x.imag))
+        return _is_nonzero(real) | _is_nonzero(imag)
+    return ordinals(x) != 0 if jnp.issubdtype(x.dtype, jnp.floating) else x != x.dtype.type(0)
 
 
 def _compact(flags: jax.Array, size: int) -> tuple[jax.Array, jax.Array]:

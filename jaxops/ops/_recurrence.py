@@ -14,7 +14,7 @@ import jax.numpy as jnp
 from jax import lax
 
 from jaxops.ops import _sharding
-from jaxops.ops._activations import Activation
+from jaxops.ops._activations import Activation, Named
 from jaxops.ops._clamp import clamp
 
 
@@ -45,16 +45,34 @@ class State(NamedTuple):
     c: jax.Array
 
 
-@partial(jax.custom_jvp, nondiff_argnums=(0,))
 def run(
     options: Options, layer: Layer, x: jax.Array, start: State, live: jax.Array | None
 ) -> tuple[jax.Array, State]:
     """`h` after each step, and the last state. Where `live` is false the state stands still."""
+    # A custom derivative cannot reach what an activation closes over, such as a learned slope.
+    scan = _plain if _closes_over_tracers(options, layer, start) else _custom
+    return scan(options, layer, x, start, live)
+
+
+def _closes_over_tracers(options: Options, layer: Layer, start: State) -> bool:
+    if all(isinstance(function, Named) for function in options.activations):
+        return False
+    z = jnp.tile(start.c, (1, 4))
+    cell = jax.make_jaxpr(partial(_cell, options))(z, start.c, layer.peepholes, layer.clip)
+    return any(isinstance(constant, jax.core.Tracer) for constant in cell.consts)
+
+
+def _plain(
+    options: Options, layer: Layer, x: jax.Array, start: State, live: jax.Array | None
+) -> tuple[jax.Array, State]:
     hs, final, _ = _forward(options, layer, x, start, live)
     return hs, final
 
 
-@run.defjvp
+_custom = jax.custom_jvp(_plain, nondiff_argnums=(0,))
+
+
+@_custom.defjvp
 def _run_jvp(options: Options, primals: Any, tangents: Any) -> Any:
     (layer, x, start, live), (d_layer, d_x, d_start, _) = primals, tangents
     hs, final, (zs, cs_before) = _forward(options, layer, x, start, live)
@@ -118,7 +136,7 @@ def _cell(options: Options, z: jax.Array, c: jax.Array, peepholes: Any, clip: An
 
 
 def _advance(old: State, new: State, live: jax.Array | None) -> State:
-    new = new._replace(h=new.h.astype(old.h.dtype))
+    new = State(new.h.astype(old.h.dtype), new.c.astype(old.c.dtype))
     return new if live is None else jax.tree.map(partial(jnp.where, live), new, old)
 
 

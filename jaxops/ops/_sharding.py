@@ -5,6 +5,7 @@ from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 from jax import lax
 
 Axes = tuple[Hashable, ...]
@@ -59,3 +60,9 @@ def automatically(f: Callable[..., Any], *args: Any, out_specs: Any) -> Any:
     with in_mesh_of(args):
         axes = jax.sharding.get_abstract_mesh().explicit_axes
         return (jax.sharding.auto_axes(f, axes=axes, out_sharding=out_specs) if axes else f)(*args)
+
+
+def broadcast_like(array: jax.Array, other: jax.Array) -> jax.Array:
+    """`array` with the shape of `other` and, on an explicit mesh, its sharding."""
+    array, sharding = jnp.broadcast_to(array, other.shape), jax.typeof(other).sharding
+    return jax.sharding.reshard(array, sharding) if any(sharding.spec) else array

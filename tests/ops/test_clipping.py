@@ -188,3 +188,21 @@ def test_an_equinox_module_needs_filtering():
 def test_bad_arguments_are_named(arguments, error, message):
     with pytest.raises(error, match=message):
         clip_by_global_norm(**{"tree": np.ones(2), "threshold": 1.0} | arguments)
+
+
+def test_wide_integers_do_not_wrap_around():
+    x = jnp.float32([3, 4])
+    assert_same(clip_by_global_norm(x, np.int64(2**32))[0], x)
+    assert clip_by_global_norm(x, 1, np.array(2**32))[1] == 2.0**32
+    with pytest.raises(ValueError, match="`tree` holds integers too large"):
+        global_norm([np.array([2**32])])
+
+
+@pytest.mark.parametrize("axis_name", [("data", "data"), {"data"}], ids=["repeated", "set"])
+def test_axis_names_count_once(axis_name):
+    mesh = jax.make_mesh((2,), ("data",), devices=jax.devices("cpu")[:2])
+    x = jax.device_put(jnp.float32([3, 4]), jax.NamedSharding(mesh, jax.P("data")))
+    norm = jax.shard_map(
+        lambda x: global_norm(x, axis_name=axis_name), mesh=mesh, out_specs=jax.P()
+    )
+    assert float(jax.jit(norm)(x)) == 5

@@ -1,3 +1,4 @@
+import equinox as eqx
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
@@ -181,8 +182,32 @@ def test_two_flax_cells_make_a_bidirectional_layer():
         expected, variables = jax.jit(model.init_with_output)(jax.random.key(0), X)
     cells = variables["params"]
     weights = jaxops.lstm_weights_from_flax(cells["forward_rnn"], cells["backward_rnn"])
+    assert_same(jaxops.lstm_weights_from_flax(variables), weights)
     y, _, _ = lstm(X, **weights, direction="bidirectional")
     assert_same(y.swapaxes(1, 2).reshape(T, B, -1), expected, ulps=16, floor=1)
+
+
+@pytest.mark.parametrize(
+    "leaky",
+    [
+        lambda slope: ("LeakyRelu", slope),
+        lambda slope: lambda z: jax.nn.leaky_relu(z, slope),
+        eqx.nn.PReLU,
+    ],
+    ids=["alpha", "closure", "module"],
+)
+def test_an_activation_may_be_learned(leaky, x64):
+    def loss(lstm, slope, r):
+        return lstm(X, W, r, activations=["Sigmoid", leaky(slope), "Tanh"])[0].sum()
+
+    r, step = np.float64(R), 1e-6
+    above, below = (loss(reference.lstm, 0.3 + d, r * (1 + d)) for d in (step, -step))
+    d_slope, d_r = jax.grad(loss, (1, 2))(lstm, 0.3, r)
+    np.testing.assert_allclose(d_slope + np.sum(d_r * r), (above - below) / (2 * step), rtol=1e-6)
+
+
+def test_a_huge_integer_clip_does_not_wrap_around():
+    assert_same(lstm(X, W, R, clip=np.int64(2**32)), lstm(X, W, R, clip=np.inf))
 
 
 def test_torch_gates_are_reordered():
@@ -223,6 +248,7 @@ def test_a_stacked_bidirectional_torch_model():
         ({"activations": ["tanh"]}, ValueError, "`activations` must list three"),
         ({"activations": ["gelu"] * 3}, ValueError, "`activations` holds 'gelu'"),
         ({"activations": [("tanh", 2)] * 3}, ValueError, "tanh takes 0 parameters"),
+        ({"activations": [("elu", None)] * 3}, TypeError, "`activations` holds .* be numbers"),
     ],
 )
 def test_bad_arguments_are_named(arguments, error, message):
@@ -242,6 +268,13 @@ def test_bad_arguments_are_named(arguments, error, message):
             ),
             "proj_size",
         ),
+        (
+            lambda: jaxops.lstm_weights_from_torch(
+                {"weight_ih": np.ones((12, D)), "weight_hh": np.ones((12, 4))}
+            ),
+            "not of an LSTM",
+        ),
+        (lambda: jaxops.lstm_weights_from_flax(None), "`params` must hold one LSTM"),
         (lambda: jaxops.lstm_weights_from_flax({"a": {}, "b": {}}), "`params` must hold one LSTM"),
     ],
 )

@@ -75,3 +75,8 @@ def test_indices_can_be_used_under_grad():
 def test_bad_arguments_are_named(call, error, message):
     with pytest.raises(error, match=message):
         call(np.ones((2, 3)))
+
+
+def test_subnormal_complex_numbers_are_not_zero():
+    x = np.complex64([0, 1e-40, 1e-40j])
+    assert_same(nonzero(x), reference.nonzero(x))

@@ -110,3 +110,9 @@ def test_the_gradient_of_a_tie_goes_to_the_chosen_entry():
 def test_bad_arguments_are_named(call, error, message):
     with pytest.raises(error, match=message):
         call(np.ones((2, 3), np.float32))
+
+
+@pytest.mark.parametrize("dtype", ["bool", "int8", "uint32", "bfloat16"])
+def test_the_reference_fills_indices_that_are_out_of_range(dtype):
+    x, indices = jnp.array([0, 1, 0], dtype), [3, -1, -4, 1]
+    assert_same(top_k_values(x, indices), reference.top_k_values(x, indices))

@@ -100,3 +100,10 @@ def test_a_step_that_donates_its_state_traces_once():
 def test_bad_arguments_are_refused_at_once(arguments, error, message):
     with pytest.raises(error, match=message):
         clip_by_global_norm(**arguments)
+
+
+def test_mistakes_with_stats_are_named():
+    with pytest.raises(TypeError, match="`stats` must be True or False"):
+        clip_by_global_norm(1.0, stats="no")
+    with pytest.raises(TypeError, match="`state` must be a ClipStats"):
+        clip_by_global_norm(1.0, stats=True).update(PARAMS, optax.EmptyState())
