@@ -3,7 +3,6 @@
 import contextlib
 import dataclasses
 import math
-import numbers
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, ClassVar
 
@@ -11,6 +10,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jaxops.ops._arguments import check_limit, static_flag
 from jaxops.passes._plan import Plan, plan
 from jaxops.passes._result import GammaResult, OutputChangeError
 from jaxops.program import Op, Proceed, Program, Rule, Skeleton, trace
@@ -55,6 +55,7 @@ def make_batchnorm_gamma_positive(
     ((1,), 0.5)
     """
     _check_arguments(fn, params, inputs, tolerance)
+    require_relu = static_flag(require_relu, "require_relu")
     program = trace(fn, params, *inputs)
     leaves, structure = jax.tree.flatten(params)
     positions = [i for i in range(len(leaves)) if i not in program.arguments.settings]
@@ -74,10 +75,10 @@ def make_batchnorm_gamma_positive(
     result = GammaResult(
         new_fn, new_params, edits.changes, edits.skipped, edits.batch_norms, change
     )
-    if tolerance is not None and not change <= tolerance:
+    if tolerance is not None and not change <= float(tolerance):
         raise OutputChangeError(
             f"Positive gammas would move the outputs by {change:.3g}, and `tolerance` is "
-            f"{tolerance:.3g}. Raise it, or retrain with gammas kept positive.\n\n{result}",
+            f"{float(tolerance):.3g}. Raise it, or retrain with gammas kept positive.\n\n{result}",
             result,
         )
     return result
@@ -101,6 +102,9 @@ class MakeBatchNormGammaPositive:
 
     name: ClassVar[str] = "make_batchnorm_gamma_positive"
     require_relu: bool = True
+
+    def __post_init__(self) -> None:
+        static_flag(self.require_relu, "require_relu")
 
     def run(self, program: Program) -> tuple[Program, bool]:
         constants = plan(program, [], self.require_relu).constants
@@ -172,10 +176,8 @@ def _check_arguments(fn: Any, params: Any, inputs: tuple[Any, ...], tolerance: A
         raise TypeError(
             f"`fn` must be a function `fn(params, *inputs)`, but is a {type(fn).__name__}."
         )
-    if tolerance is not None and not (
-        isinstance(tolerance, numbers.Real) and float(tolerance) >= 0
-    ):
-        raise ValueError(f"`tolerance` must be None or a number from 0 up, but is {tolerance!r}.")
+    if tolerance is not None:
+        check_limit(tolerance, "tolerance")
     if not Skeleton.split(inputs, "inputs")[0]:
         raise TypeError(
             "`inputs` holds no array, so there are no activations. Pass a sample after `params`, "

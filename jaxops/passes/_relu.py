@@ -17,10 +17,10 @@ def feeds_only_relu(node: Node) -> bool:
     comparisons = {reader for reader in readers if reader.name in _COMPARISONS}
     masks = set(walk(comparisons, lambda n: (user for user in n.users if user.name in _CASTS)))
     readers |= {user for mask in masks for user in mask.users}
-    return all(_rectified(r) in copies and not _is_capped(r) for r in readers - masks)
+    return all(rectified(r) in copies and not _is_capped(r) for r in readers - masks)
 
 
-def _rectified(node: Node) -> Node | None:
+def rectified(node: Node) -> Node | None:
     """The `x` for which `node` is `max(x, 0)`."""
     match node.name, node.inputs:
         case "max", [x, zero] if _is_zero(zero):

@@ -5,6 +5,9 @@ from typing import NamedTuple
 
 from jaxops.passes._constants import holds
 from jaxops.passes._node import ELEMENTWISE, KEEPING, MOVING, SELECTING, Node, walk
+from jaxops.passes._relu import rectified
+
+_GUARDS = ("clamp", "max", "min", "select_n")
 
 Path = tuple[Node, ...]
 """Nodes that each read the next."""
@@ -118,11 +121,12 @@ def _is_transparent(node: Node) -> bool:
 
 
 def _scaled(product: Node) -> Iterator[Node]:
-    """The varying values that are multiplied into `product`."""
+    """The varying values that are multiplied into `product`, perhaps masked or bounded first."""
 
     def operands(node: Node) -> list[Node]:
         is_product = node.name in ("mul", "div", "join") or node.name in MOVING
-        return [x for x in node.data if x.varying] if is_product else []
+        is_guard = node.name in _GUARDS and rectified(node) is None
+        return [x for x in node.data if x.varying] if is_product or is_guard else []
 
     return walk([product], operands)
 

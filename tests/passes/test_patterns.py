@@ -278,3 +278,16 @@ def test_only_gamma_changes_in_a_packed_leaf(unpack):
     result = make_batchnorm_gamma_positive(fn, np.concatenate([GAMMA] * 3), X)
     np.testing.assert_array_equal(result.params, np.concatenate([GAMMA, POSITIVE, GAMMA]))
     assert result.changes[0].channels == (5, 7)
+
+
+@pytest.mark.parametrize(
+    "guard",
+    [jnp.nan_to_num, lambda z: jnp.clip(z, -5, 5), lambda z: jnp.where(X > 0, z, 0)],
+    ids=["nan_to_num", "clip", "mask"],
+)
+def test_a_layer_norm_with_a_guard_is_still_a_layer_norm(guard):
+    assert_left(lambda p, x: folded(p, guard(standardize(x))), reason="layer norm")
+
+
+def test_a_relu_separates_a_batch_norm_from_the_layer_norm_before_it():
+    assert_changed(lambda p, x: relu(folded(p, relu(standardize(x)))))

@@ -173,6 +173,7 @@ def test_the_change_is_the_largest_over_outputs_of_any_type():
 def test_a_tolerance_refuses_a_larger_change():
     change = make_batchnorm_gamma_positive(layer, PARAMS, X).max_output_change
     assert make_batchnorm_gamma_positive(layer, PARAMS, X, tolerance=change).changed
+    assert make_batchnorm_gamma_positive(layer, PARAMS, X, tolerance=jnp.float32(99)).changed
     with pytest.raises(OutputChangeError, match=f"by {change:.3g}, and `tolerance` is 0") as error:
         make_batchnorm_gamma_positive(layer, PARAMS, X, tolerance=0)
     assert_same(error.value.result.params, EXPECTED)
@@ -206,6 +207,7 @@ def test_a_deep_model():
         ((layer, PARAMS, X), {"tolerance": -1}, "`tolerance` must be"),
         ((layer, PARAMS, X), {"tolerance": float("nan")}, "`tolerance` must be"),
         ((layer, PARAMS, X), {"tolerance": "tight"}, "`tolerance` must be"),
+        ((layer, PARAMS, X), {"require_relu": "no"}, "`require_relu` must be"),
     ],
 )
 def test_bad_arguments(args, options, message):
