@@ -106,7 +106,7 @@ def kind_of(excess: Excess, base: Kernels, other: Kernels) -> Kind:
         return Kind.ORDER  # the sign of a vector
     if op.name in ("argmax", "argmin", "sort", "top_k") and not is_float(dtype):
         return Kind.FLIP if _has_ties(inputs[0], other.backend.dtype) else Kind.FAULT
-    if any(op.name in (side.backend.overrides or ()) for side in (base, other)):
+    if base.overrides(op) or other.overrides(op):
         return Kind.FAULT
     if is_float(dtype) and 0 < abs(worst.reference) < float(jnp.finfo(dtype).tiny):
         return Kind.UNDERFLOW

@@ -91,8 +91,7 @@ class Comparison:
         try:
             self._allow_for(noise, outputs)
         except CannotStep as limit:
-            notes = [f"{limit} So rounding was not estimated: set `atol` or `rtol` for a verdict."]
-            return {"notes": notes, "status": None if _is_certain(outputs) else "inconclusive"}
+            return without_estimate(outputs, limit)
         try:
             return (
                 self._explain(outputs, inputs, noise) if self._per_op or not _agree(outputs) else {}
@@ -145,6 +144,12 @@ class _HighestPrecision(Rule):
 
 def _agree(outputs: Sequence[Output]) -> bool:
     return all(output.leaf.agrees for output in outputs)
+
+
+def without_estimate(outputs: Sequence[Output], limit: CannotStep) -> dict[str, Any]:
+    """Fields of the report on outputs that miss the plain tolerance, if no noise can be drawn."""
+    note = f"{limit} So rounding was not estimated: set `atol` or `rtol` for a verdict."
+    return {"notes": [note], "status": None if _is_certain(outputs) else "inconclusive"}
 
 
 def _is_certain(outputs: Sequence[Output]) -> bool:

@@ -12,6 +12,7 @@ import numpy as np
 _PIECE = 1 << 16
 _ROW = 1 << 12
 _SAMPLE = 1 << 10
+_FILL = 1e3  # the least magnitude of what a mask fills in
 
 
 @dataclasses.dataclass(frozen=True)
@@ -142,11 +143,28 @@ def _quick_norm(flat: np.ndarray) -> float | None:
     return None if flat.any() else 0.0
 
 
-def typical(array: np.ndarray) -> float:
-    """The median magnitude of the elements that are finite and not zero, from a sample."""
-    flat = array.reshape(-1)
+def typical(array: np.ndarray, like: np.ndarray | None = None) -> float:
+    """The median magnitude of `array` where `like`, by default itself, is not masked.
+
+    A mask fills many elements with one huge value, which says nothing about the size of the rest.
+    """
+    flat, values = array.reshape(-1), (array if like is None else like).reshape(-1)
+    sample = _sample(values)
+    middle = _median(sample)
+    if middle >= _FILL and 4 * np.count_nonzero(abs(sample - middle) < middle / 64) > sample.size:
+        sample = _sample(flat[np.abs(widened(values)) < middle / 2])
+    elif like is not None:
+        sample = _sample(flat)
+    return _median(sample)
+
+
+def _sample(flat: np.ndarray) -> np.ndarray:
+    """Some of the magnitudes that are finite and not zero, in order."""
     sample = np.abs(widened(flat[:: flat.size // _SAMPLE | 1]))
-    sample = np.sort(sample[np.isfinite(sample) & (sample > 0)])
+    return np.sort(sample[np.isfinite(sample) & (sample > 0)])
+
+
+def _median(sample: np.ndarray) -> float:
     return float(sample[(sample.size - 1) // 2]) if sample.size else 0.0
 
 

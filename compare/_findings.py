@@ -77,7 +77,7 @@ def with_cure(finding: Finding, lines: int, cured: bool) -> Finding:
 def op_error(seen: Sighting) -> OpError:
     op = seen.op
     return OpError(
-        op.name, op.source, op.scope, _shapes(op), op.iteration, seen.made, seen.inherited
+        _name(op), op.source, op.scope, _shapes(op), op.iteration, seen.made, seen.inherited
     )
 
 
@@ -85,7 +85,12 @@ def _at(op: Op, kind: Kind, what: str, **details: Any) -> Finding:
     """Say what happened at `op`, and then what to do about it."""
     details |= {"scope": op.scope, "shapes": _shapes(op), "iteration": op.iteration}
     message = f"{what} {ADVICE[kind]}"
-    return Finding(kind=kind.value, name=op.name, source=op.source, message=message, **details)
+    return Finding(kind=kind.value, name=_name(op), source=op.source, message=message, **details)
+
+
+def _name(op: Op) -> str:
+    """A sampler counts as one op, and `jit` would say nothing about it."""
+    return f"random.{str(op.function).lstrip('_')}" if op.draws_random_numbers else op.name
 
 
 def _shapes(op: Op) -> str:
@@ -100,7 +105,7 @@ def _shapes(op: Op) -> str:
 
 def _situation(op: Op) -> str:
     """`dot_general (f32[2], f32[2] -> f32[]) in Net/Dense_0 in iteration 3`."""
-    parts = [f"`{op.name}` ({_shapes(op)})"]
+    parts = [f"`{_name(op)}` ({_shapes(op)})"]
     scopes = re.sub(r"\w+\(|\)", "", op.scope).split("/")  # without the transformations
     if named := "/".join(filter(None, scopes)):
         parts.append(named)

@@ -1,16 +1,19 @@
 """Compare two functions that should compute the same."""
 
+import contextlib
+import dataclasses
 from collections.abc import Callable, Sequence
 from typing import Any, Unpack
 
 from compare._backend import Backend, BackendLike, as_backend
 from compare._causes import Kind
-from compare._comparison import Comparison
+from compare._comparison import Comparison, without_estimate
 from compare._difference import Tolerance, measure
 from compare._findings import of_output
-from compare._host import concrete, gathered
+from compare._host import concrete, copied, gathered
 from compare._noise import Noise
 from compare._options import Tolerances, tolerance_of
+from compare._primitives import CannotStep
 from compare._report import Finding, Report
 from compare._side import Side
 from compare._tolerance import UNKNOWN_WORK, allow_for_noise, work_of
@@ -63,12 +66,17 @@ def functions(
     paths = [output.path for output in judged.outputs]
     if judged.unmatched or any(list(run.works) != paths for run in traced):
         noises = []
+    details: dict[str, Any] = {}
     if noises and tolerance is None:
-        allow_for_noise(judged.outputs, noises)
+        try:
+            allow_for_noise(judged.outputs, noises)
+        except CannotStep as limit:
+            details = without_estimate(judged.outputs, limit)
     findings = judged.findings(runs[1].name, caller_line())
     if findings and noises:
-        findings = _explained(judged.outputs, runs, args, tolerance) or findings
-    return judged.report(runs[0].label, runs[1].label, findings)
+        with contextlib.suppress(CannotStep):
+            findings = _explained(judged.outputs, runs, args, tolerance) or findings
+    return judged.report(runs[0].label, runs[1].label, findings, **details)
 
 
 class _Run:
@@ -88,7 +96,7 @@ class _Run:
         if program is None or program.follows_values:
             if backend.dtype or backend.matmul or backend.overrides:
                 raise ValueError(f"JAX cannot trace `{argument}`, so it cannot run on {backend}.")
-            self.result, self.label = f(*args), self.name
+            self.result, self.label = f(*copied(args)), self.name
             return
         self.side = Side(f, program, backend)
         inputs = concrete(program.inputs(*args))
@@ -120,4 +128,6 @@ def _explained(
             if report.findings:
                 return list(report.findings)
     why = "The two functions differ in float64 too."
-    return [of_output(sides[0].local, index, output, Kind.MISMATCH, why)]
+    finding = of_output(sides[0].local, index, output, Kind.MISMATCH, why)
+    # The op that returns the output is no more to blame than any other.
+    return [dataclasses.replace(finding, name=next(run.name for run in runs[::-1] if run.side))]

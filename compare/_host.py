@@ -1,5 +1,6 @@
 """Bring arrays to the host, from any devices of any process."""
 
+from copy import deepcopy
 from operator import attrgetter
 from typing import Any
 
@@ -91,6 +92,11 @@ def gathered(value: jax.Array) -> jax.Array:
         return value
     with jax.set_mesh(None):
         return to_device(value, jax.local_devices(backend="cpu")[0])
+
+
+def copied(tree: Any) -> Any:
+    """Arguments that a function may overwrite or donate, with no effect on another's."""
+    return jax.tree.map(lambda x: deepcopy(x) if isinstance(x, np.ndarray | jax.Array) else x, tree)
 
 
 def concrete(inputs: list[Any], or_shapes: bool = False) -> list[Any]:

@@ -40,7 +40,14 @@ class Override(Rule):
         if op.name not in self.functions:
             return proceed(op, inputs)
         expected = jax.eval_shape(lambda *values: op.bind(values), *inputs)
-        outputs = jax.tree.leaves(self.functions[op.name](*map(jnp.asarray, inputs), **op.params))
+        try:
+            result = self.functions[op.name](*map(jnp.asarray, inputs), **op.params)
+        except jax.errors.JAXTypeError as error:
+            raise TypeError(
+                f"JAX cannot trace `overrides[{op.name!r}]`. Write it with JAX or "
+                "`jax.pure_callback`, or set `jit=False` if the op is outside loops."
+            ) from error
+        outputs = jax.tree.leaves(result)
         shapes, wanted = [jnp.shape(out) for out in outputs], [out.shape for out in expected]
         if shapes != wanted:
             raise ValueError(
@@ -129,6 +136,12 @@ class Kernels:
         """Whether both would run one and the same deterministic kernel for `op`."""
         same_cpu = self.device == other.device and self.platform == "cpu"
         return same_cpu and self.manner(op) == other.manner(op)
+
+    def overrides(self, op: Op) -> bool:
+        """Whether the user's own kernels have a part in `op`, which may be a whole sampler."""
+        names = self.backend.overrides or ()
+        inner = (Op(eqn, 0, op.inside()) for body in bodies(op) for eqn in body.eqns)
+        return bool(names) and (op.name in names or any(map(self.overrides, inner)))
 
     def manner(self, op: Op) -> Hashable:
         """The settings of this backend that reach `op`."""

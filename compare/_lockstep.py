@@ -59,7 +59,7 @@ class Lockstep(Walk):
     def carry(self, value: Pair) -> Pair:
         return Pair(self.base.retyped(value.base), self.other.retyped(value.other), value.drift)
 
-    def after_scan(self, outputs: list[Pair]) -> list[Pair]:
+    def after_scan(self, op: Op, outputs: list[Pair]) -> list[Pair]:
         coarsest = max(pair.drift.eps for pair in outputs)
         return [
             Pair(base, other, Drift(relative_error(to_host(base), to_host(other)), coarsest))

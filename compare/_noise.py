@@ -66,7 +66,7 @@ class Noise:
             spread.kinked = Past.KINKED in value.history.past
             if not is_float(exact.dtype):
                 continue
-            if not value.history.past:
+            if not value.history.past or Past.CHAOTIC in value.history.past:
                 spread.ceiling = 2 * math.sqrt(value.history.eps) * norm(exact)
             for moved in np.abs(value.deviations()):
                 np.maximum(spread.envelope, moved.ravel(), out=spread.envelope)

@@ -12,7 +12,7 @@ import jax
 import numpy as np
 
 from compare._backend import Backend, BackendLike, as_backend
-from compare._host import is_key
+from compare._host import copied, is_key
 from compare._options import tolerance_of
 from compare._report import Report, conclude
 from compare._side import Side
@@ -86,8 +86,12 @@ class CompareOps:
 
         @functools.wraps(first, updated=())
         def op(*args: Any, **kwargs: Any) -> Any:
+            spare = args, kwargs
+            if not _tracers(spare):
+                with jax.ensure_compile_time_eval():
+                    spare = copied(spare)
             result = functions[0](*args, **kwargs)
-            self._check(name, caller_line(), result, functions[1], args, kwargs)
+            self._check(name, caller_line(), result, functions[1], *spare)
             return result
 
         setattr(self, name, op)  # one function for each name, so that `jit` can cache it
@@ -165,7 +169,7 @@ def _on_host(function: Callable[..., None], *trees: Any) -> None:
     fixed = {i: leaf for i, leaf in enumerate(leaves) if not isinstance(leaf, jax.core.Tracer)}
 
     def call(*values: Any) -> None:
-        arrays = (value if is_key(value) else np.asarray(value) for value in values)
+        arrays = (value if is_key(value) else np.array(value) for value in values)
         count = structure.num_leaves
         function(
             *structure.unflatten(fixed[i] if i in fixed else next(arrays) for i in range(count))

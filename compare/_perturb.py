@@ -8,7 +8,7 @@ import dataclasses
 import enum
 import math
 from collections.abc import Sequence
-from functools import cache, partial, reduce
+from functools import cache, cached_property, partial, reduce
 from operator import or_
 from typing import Any, NamedTuple
 
@@ -21,13 +21,14 @@ from compare._difference import eps, is_float, norm, resolution, widened
 from compare._host import is_key, to_host
 from compare._kernels import Kernels
 from compare._stepwise import Notes, Walk
-from jaxops.program import PRODUCTS, Op
+from jaxops.program import PRODUCTS, Op, scan_layout
 
 _LOUDNESS = 0.75  # in units of eps, where one real rounding has a standard deviation of 0.21
 _DRIFT = 0.15  # the part of an accumulator's error that has the same sign in every iteration
 _STALL = 4  # an addend of fewer ULPs than this is mangled, not rounded
 _SIGN_MARGIN = 16
 _BULK = 16
+_VANISHING = 4  # the growth of relative error that shows a sum to cancel
 _POOL = 1 << 18
 
 
@@ -38,6 +39,7 @@ class Past(enum.Flag):
     VANISHED = enum.auto()  # a sum that is near zero
     DIFFERENTIATED = enum.auto()
     KINKED = enum.auto()  # a decision that rounding may flip
+    CHAOTIC = enum.auto()  # a loop that blows rounding up: after it, the others excuse nothing
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -101,8 +103,11 @@ class Perturb(Walk):
         draws = [exact] * self.count if value.is_quiet else map(self.kernels.retyped, value.draws)
         return Noisy(exact, tuple(draws), value.history)
 
-    def after_scan(self, outputs: list[Noisy]) -> list[Noisy]:
+    def after_scan(self, op: Op, outputs: list[Noisy]) -> list[Noisy]:
         history = reduce(or_, (value.history for value in outputs))
+        is_forward = "jvp(" in op.scope and "transpose(" not in op.scope
+        if is_forward and _doubt(outputs[: scan_layout(op.params)[1]]) > history.eps**0.25:
+            history |= History(past=Past.CHAOTIC)
         return [value._replace(history=history) for value in outputs]
 
     def step(self, op: Op, inputs: list[Noisy]) -> list[Noisy]:
@@ -111,7 +116,7 @@ class Perturb(Walk):
         history = reduce(or_, (value.history for value in inputs if not value.is_quiet), start)
         jumps = [primitives.is_discontinuous(op, aval) for aval in op.out_types]
         # A kink such as ReLU's is a jump in the derivative, and some element is always near it.
-        may_flip = any(jumps) and Past.DIFFERENTIATED in history.past and _is_kink(op)
+        may_flip = any(jumps) and Past.DIFFERENTIATED in history.past and _is_kink(op, history)
         if may_flip:
             history |= History(past=Past.KINKED)
         if may_flip and op.name == "sign":  # as in Lion, where no sum follows to even out a flip
@@ -132,9 +137,23 @@ class Perturb(Walk):
             output = Noisy(value, () if held else tuple(draw[index] for draw in draws), history)
             if is_float(aval.dtype) and value.size and self._rounds(op, aval.dtype):
                 with np.errstate(all="ignore"):
+                    if op.draws_random_numbers:
+                        output = self._as_sampled(op, inputs, output, index)
                     output = self._rounded(op, inputs, output, self.coarsest(aval.dtype))
             outputs.append(output)
         return outputs
+
+    def _as_sampled(self, op: Op, inputs: list[Noisy], output: Noisy, index: int) -> Noisy:
+        """Add a sampler's real error: in a tail, as a normal's, it is far more than a rounding."""
+        drawn = to_host(self._as_traced.run(op, [value.exact for value in inputs])[index])
+        exact = to_host(output.exact)
+        error = widened(drawn) - exact
+        error = np.where(np.abs(error) <= eps(drawn.dtype) ** 0.25 * np.abs(exact), error, 0)
+        return self._shaken(output, output.deviations() + np.multiply.outer(self.signs, error))
+
+    @cached_property
+    def _as_traced(self) -> Kernels:
+        return Kernels(Backend("cpu:0"))
 
     def _rounds(self, op: Op, traced: Any) -> bool:
         if op.name == "convert_element_type" and is_float(source := op.in_types[0].dtype):
@@ -161,8 +180,10 @@ class Perturb(Walk):
             )
             if growth is not None:
                 moved /= growth
-            elif not history.past and _vanishes(op, measured, history.eps):
+            elif not history.past and _vanishes(op, measured, floats, history.eps):
                 history |= History(past=Past.VANISHED)
+            elif Past.VANISHED in history.past and _has_recovered(measured, floats, history.eps):
+                history = History(history.eps, history.past & ~Past.VANISHED)
         return self._shaken(output._replace(history=history), moved)
 
     def _shaken(self, value: Noisy, moved: np.ndarray) -> Noisy:
@@ -234,11 +255,33 @@ def _hidden_doubt(inputs: list[Noisy], size: np.ndarray, moved: np.ndarray) -> A
     return np.where(np.isfinite(size) & (doubt * size > 4 * np.abs(moved).mean(0)), doubt * size, 0)
 
 
-def _vanishes(op: Op, result: Measured, unit: float) -> bool:
-    """Whether the result is near zero because its terms cancel, as they may."""
+def _vanishes(op: Op, result: Measured, inputs: list[Noisy], unit: float) -> bool:
+    """Whether the result is near zero because its terms cancel, and not noisy because they are."""
     if op.name in primitives.SUMS:
-        return norm(result.error) > math.sqrt(unit) * norm(result.size)
-    return bool(np.any(result.is_zero(unit) & (result.error > 0)))
+        error, size = norm(result.error), norm(result.size)
+        if error <= math.sqrt(unit) * size:
+            return False
+        inherited = max(_doubt([value]) for value in inputs)
+        return inherited < 2 * math.sqrt(unit) and error > _VANISHING * inherited * size
+    if not np.any(result.is_zero(unit) & (result.error > 0)):
+        return False
+    return _doubt(inputs) < 2 * math.sqrt(unit)
+
+
+def _has_recovered(result: Measured, inputs: list[Noisy], unit: float) -> bool:
+    """Whether a sum that vanished no longer accounts for the noise, as in `x` less its mean."""
+    others = [value for value in inputs if Past.VANISHED not in value.history.past]
+    if norm(result.error) < 2 * _doubt(others) * norm(result.size):
+        return True
+    spoiled = np.count_nonzero(result.error > math.sqrt(unit) * result.size)
+    return bool(32 * spoiled < np.count_nonzero(result.size))
+
+
+def _doubt(values: Sequence[Noisy]) -> float:
+    """The relative noise of some values together, in norm."""
+    noisy = [x.measured() for x in values if not x.is_quiet and is_float(x.exact.dtype)]
+    size = math.hypot(*(norm(each.size) for each in noisy))
+    return size and math.hypot(*(norm(each.error) for each in noisy)) / size
 
 
 def _coarsest(dtypes: Sequence[Any], traced: Any) -> Any:
@@ -250,8 +293,10 @@ def _coarsest(dtypes: Sequence[Any], traced: Any) -> Any:
     return np.dtype(np.float32) if has_no_complex_form else narrow
 
 
-def _is_kink(op: Op) -> bool:
+def _is_kink(op: Op, history: History) -> bool:
     """Whether `op` compares many elements, and does not decide the course of the program."""
+    if op.name == "sign" and _follows_gradient(op, history):  # an optimizer takes small leaves too
+        return True
     in_while = any(outer.name == "while" for outer in op.ancestors)
     return op.name in primitives.KINKS and op.out_types[0].size >= _BULK and not in_while
 

@@ -9,6 +9,7 @@ from typing import Any
 import jax
 import numpy as np
 from jax.extend import core
+from jax.extend.core import primitives
 
 from compare._backend import Backend
 from compare._cache import compiling, reusing, shape_of
@@ -120,7 +121,12 @@ class Side:
         if self.rules or program is not self.program or _is_compiled(program):
             outputs = program.run(inputs, self.rules or [_EnterJitOnly()])
         else:
-            outputs, _ = Skeleton.split(self.f(*program.arguments.fill(inputs)), "output")
+            outputs, results = Skeleton.split(self.f(*program.arguments.fill(inputs)), "output")
+            if results.paths != program.results.paths:
+                raise ValueError(
+                    f"The function returns {results.treedef} when it is called, but "
+                    f"{program.results.treedef} when it is traced."
+                )
         pairs = zip(outputs, self._out_shardings, strict=True)
         return [out if where is None else jax.device_put(out, where) for out, where in pairs]
 
@@ -180,8 +186,13 @@ def _on_mesh(sharding: Any) -> Any:
 def _check_overrides(backend: Backend, program: Program) -> None:
     """A misspelt name would compare the backend with itself, and pass."""
     used = {op.name for op in program.ops() if not bodies(op)}
-    if not used.intersection(backend.overrides or ()):
+    names = list(backend.overrides or ())
+    if used.intersection(names):  # a set of kernels may hold more than this function needs
+        modules = primitives, jax.lax, jax.lax.linalg
+        known = {p.name for m in modules for p in vars(m).values() if isinstance(p, core.Primitive)}
+        names = [name for name in names if name not in used | known]
+    if names:
         raise ValueError(
-            f"`overrides` names {', '.join(backend.overrides or ())}, but the function uses only "
+            f"`overrides` names {', '.join(names)}, but the function uses only "
             f"these primitives: {', '.join(sorted(used))}."
         )

@@ -61,10 +61,10 @@ class Walk(Rule, abc.ABC):
         if op.name == "scan":  # or each iteration would send all of the rows to the device again
             fixed = sum(scan_layout(op.params))
             values[fixed:] = jax.tree.map(jnp.asarray, values[fixed:])
-            return self.after_scan(proceed(op, values))
+            return self.after_scan(op, proceed(op, values))
         return list(map(self._lifted, proceed(op, values), op.out_types))
 
-    def after_scan(self, outputs: list[Any]) -> list[Any]:
+    def after_scan(self, op: Op, outputs: list[Any]) -> list[Any]:
         """Bring the notes of stacked rows up to date: they are those of the first row."""
         return outputs
 

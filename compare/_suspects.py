@@ -84,8 +84,7 @@ class Suspects(dict[tuple[str, str, Kind], Suspect]):
         elif op.name in primitives.ADDITIONS and _absorbs(inputs, seen.made * norm(expected)):
             kind = Kind.STALL
         else:
-            is_own = op.name in (self.other.backend.overrides or ())
-            kind = Kind.FAULT if is_own else Kind.AMPLIFIED
+            kind = Kind.FAULT if self.other.overrides(op) else Kind.AMPLIFIED
         self.note(kind, seen, difference)
         return difference
 
@@ -105,6 +104,8 @@ class Suspects(dict[tuple[str, str, Kind], Suspect]):
         unit = max([eps(got.dtype), *(pair.drift.eps for pair in floats)])
         if not floats or any(pair.error > 2 * unit ** (2 / 3) for pair in floats):
             return
+        if op.name == "select_and_scatter_add" and seen.inherited <= 2 * floats[0].error:
+            return  # it chose alike, and only passes on the error of the values that it scatters
         if not flips:
             growth = catastrophe(
                 op,

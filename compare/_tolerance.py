@@ -84,7 +84,8 @@ def _is_gross(distance: float, spread: Spread) -> bool:
 def _envelope(spreads: Sequence[Spread], where: np.ndarray, distance: float) -> np.ndarray:
     """Each element's tolerance. It shrinks if those at `where` are too far off as a whole."""
     envelope = np.max([spread.envelope for spread in spreads], axis=0)
-    envelope = _ELEMENT_MARGIN * np.maximum(envelope, typical(envelope) * (envelope > 0))
+    floor = typical(envelope, like=spreads[0].exact)
+    envelope = _ELEMENT_MARGIN * np.maximum(envelope, floor * (envelope > 0))
     limit = max(min(_NORM_MARGIN * spread.loudest, spread.ceiling) for spread in spreads)
     if distance > limit:
         envelope *= min(1, limit / (norm(envelope[where]) or 1))

@@ -55,7 +55,7 @@ class Trees:
         paths = [path for path in shared if _is_array(first[path]) and _is_array(second[path])]
         self.unmatched = dict.fromkeys(first.keys() ^ second.keys(), "is on one side only")
         for path in set(shared).difference(paths):
-            if not np.array_equal(first[path], second[path]):
+            if not _equal(first[path], second[path], path):
                 self.unmatched[path] = "is not the same on both sides"
         references, candidates = ([tree[path] for path in paths] for tree in (first, second))
         behind = [(works or {}).get(path, UNKNOWN_WORK) for path in paths]
@@ -74,10 +74,13 @@ class Trees:
         expected, got = (array.shape for array in worst.pair)
         return [finding(message=f"`{worst.path}` has shape {got}, not {expected}.")]
 
-    def report(self, reference: str, candidate: str, findings: Sequence[Finding]) -> Report:
+    def report(
+        self, reference: str, candidate: str, findings: Sequence[Finding], **fields: Any
+    ) -> Report:
         leaves = [Leaf(path, (), "", None) for path in sorted(self.unmatched)]
         leaves += [output.leaf for output in self.outputs]
-        return conclude(reference, candidate, leaves, findings, notes=tuple(remarks(self.outputs)))
+        notes = (*fields.pop("notes", ()), *remarks(self.outputs))
+        return conclude(reference, candidate, leaves, findings, notes=notes, **fields)
 
 
 def _by_path(tree: Any, name: str) -> dict[str, Any]:
@@ -89,6 +92,16 @@ def _as_array(leaf: Any) -> Any:
     if isinstance(leaf, jax.Array):
         return concrete([leaf])[0]
     return np.asarray(leaf) if isinstance(leaf, Number) or hasattr(leaf, "__array__") else leaf
+
+
+def _equal(first: Any, second: Any, path: str) -> bool:
+    try:
+        return np.array_equal(first, second)
+    except ValueError as error:  # `==` on an object that holds arrays
+        raise TypeError(
+            f"`{path}` is a {type(first).__name__}, which is neither an array nor a pytree. Pass "
+            "its fields, or register it, as with `jax.tree_util.register_dataclass`."
+        ) from error
 
 
 def _is_array(leaf: Any) -> bool:

@@ -222,6 +222,47 @@ def test_chaos_is_not_ordinary_rounding():
     blame(f, jnp.linspace(0.1, 0.8, 8), kind="amplified rounding")
 
 
+@pytest.mark.parametrize(
+    ("prepare", "transform"),
+    [(jnp.asarray, jax.jit), (jnp.asarray, jax.grad), (jax.nn.standardize, jax.jit)],
+    ids=["value", "gradient", "centred"],
+)
+def test_chaos_is_not_excused_by_sums_or_differentiation(prepare, transform):
+    w = normal(32, 32, seed=1)
+
+    def f(h):
+        return lax.fori_loop(0, 150, lambda _, h: jnp.tanh(w @ prepare(h)), prepare(h)).sum()
+
+    assert compare.backends(transform(f), normal(32), **AGAINST_FLOAT64).status == "failed"
+
+
+@pytest.mark.parametrize("fill", [-1e4, -1e9])
+def test_a_mask_does_not_hide_a_fault_in_the_rest(fill):
+    def f(x):
+        scores = jnp.tanh(x)  # here
+        return scores + jnp.where(jnp.tri(32, k=-4, dtype=bool), 0, fill)
+
+    blame(f, normal(32, 32), kind="compiler or kernel fault", candidate=faulty("tanh", 1.001))
+    assert compare.backends(f, normal(32, 32), **AGAINST_FLOAT64)
+
+
+def test_a_fault_inside_a_sampler():
+    def f(key):
+        return jax.random.normal(key, (100,))  # here
+
+    expected = {"kind": "compiler or kernel fault", "name": "random.normal"}
+    blame(f, jax.random.key(0), **expected, candidate=faulty("erf_inv", 1.001))
+
+
+def test_pooling_that_chooses_alike_is_no_flip():
+    def loss(x):
+        return jnp.sin(nn.max_pool(x, (2,), (2,))).sum()
+
+    report = compare.backends(jax.grad(loss), normal(4, 8, 4), atol=0, **AGAINST_FLOAT64)
+    assert report.findings
+    assert "flipped tie or branch" not in [finding.kind for finding in report.findings]
+
+
 def test_one_bad_element_in_a_million():
     def f(x):
         return jnp.tanh(x) + x  # here

@@ -115,3 +115,17 @@ def test_it_has_the_interface_of_the_first():
 def test_a_mistaken_level():
     with pytest.raises(ValueError, match="`log_level`"):
         pair(np.sin, log_level="loud")
+
+
+@pytest.mark.parametrize(
+    ("double", "ones"),
+    [
+        (lambda x: np.multiply(x, 2, out=x), np.ones),
+        (jax.jit(lambda x: 2 * x, donate_argnums=0), jnp.ones),
+    ],
+)
+def test_ops_that_overwrite_or_donate_their_arguments(double, ones):
+    for other, status in (double, "passed"), (lambda x: x, "failed"):
+        ops = compare.CompareOps(SimpleNamespace(f=double), SimpleNamespace(f=other))
+        np.testing.assert_array_equal(ops.f(ones(3)), 2)
+        assert ops.summary().status == status

@@ -215,6 +215,16 @@ def test_assert_backends_raises_with_the_report():
         ({"tolerance": 1}, TypeError, "no option `tolerance`"),
         ({"candidate": faulty("sine", 2)}, ValueError, "uses only"),
         (
+            {"candidate": compare.Backend(overrides={"sin": jnp.sin, "dot": jnp.dot})},
+            ValueError,
+            "names dot,",
+        ),
+        (
+            {"candidate": compare.Backend(overrides={"sin": lambda x, **_: np.sin(x)})},
+            TypeError,
+            "jit=False",
+        ),
+        (
             {"candidate": compare.Backend(overrides={"sin": lambda x, **_: x[:1]})},
             ValueError,
             "shapes",
@@ -233,6 +243,16 @@ def test_mistaken_options(options, error, words):
 def test_mistaken_backends(fields):
     with pytest.raises(ValueError, match=next(iter(fields))):
         compare.Backend(**fields)
+
+
+def test_overrides_may_name_primitives_that_the_function_does_not_use():
+    kernels = faulty("sin", 1).overrides | faulty("exp", 2).overrides
+    assert compare.backends(jnp.sin, normal(2), candidate=compare.Backend(overrides=kernels))
+
+
+def test_an_eager_call_that_returns_another_structure():
+    with pytest.raises(ValueError, match="when it is traced"):
+        compare.backends(lambda x: {isinstance(x, jax.core.Tracer): x}, 1.0, candidate="eager")
 
 
 def test_a_comparison_under_jit_points_to_compare_ops():

@@ -27,6 +27,20 @@ def test_optimizer_steps_that_normalize_a_gradient_of_pure_rounding(optimizer, d
     passes(*training_step(optimizer(1e-3), dtype))
 
 
+def test_the_sign_of_a_small_leaf_of_pure_rounding():
+    def loss(bias, x):
+        return jnp.sin(jax.nn.standardize(x + bias, 0)).sum()
+
+    def update(bias, x):
+        return optax.lion(1e-3).update(jax.grad(loss)(bias, x), optax.lion(1e-3).init(bias), bias)
+
+    passes(update, normal(12), normal(30, 12))
+
+
+def test_the_tails_of_random_normals():
+    passes(lambda key: jax.random.normal(key, (100_000,)), KEY)
+
+
 def test_a_leaf_that_is_zero_in_exact_arithmetic_needs_the_estimate():
     args = attention_weights(), normal(8, 16, 16)
     passes(jax.grad(attention_loss), *args)

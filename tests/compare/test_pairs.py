@@ -1,5 +1,7 @@
 """Two functions, and two pytrees."""
 
+from types import SimpleNamespace
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -45,6 +47,39 @@ def test_a_port_of_another_formula():
 
     finding = compare.functions(jnp.var, port, normal(1000)).findings[0]
     assert (finding.kind, finding.source) == ("mismatch", marked_line(port))
+    assert finding.name == "port"
+
+
+def test_a_reference_that_overwrites_its_argument():
+    def double(x):
+        return np.multiply(x, 2, out=x)
+
+    x = np.ones(3, np.float32)
+    assert compare.functions(double, lambda x: 2 * x, x)
+    assert not compare.functions(double, lambda x: x, x)
+
+
+def test_a_function_with_a_mutable_array_is_inconclusive_beyond_the_plain_tolerance():
+    def double(x):
+        ref = jax.new_ref(x)
+        ref[...] *= 2
+        return ref[...]
+
+    assert compare.functions(double, lambda x: 3 * x, normal(3)).status == "inconclusive"
+    assert compare.functions(double, lambda x: 3 * x, normal(3), rtol=0.1).status == "failed"
+
+
+def test_a_few_logits_among_many_masked_ones():
+    def masked(*logits):
+        return jnp.full(50_000, -1e9).at[1:4].set(jnp.array(logits))
+
+    assert compare.trees(masked(1, 2, 1e-7), masked(1, 2, 0))
+    assert not compare.trees(masked(1, 2, 3), masked(1, 2, 3.1))
+
+
+def test_an_object_that_holds_arrays_but_is_no_pytree():
+    with pytest.raises(TypeError, match="neither an array nor a pytree"):
+        compare.trees(SimpleNamespace(w=np.ones(2)), SimpleNamespace(w=np.ones(2)))
 
 
 @pytest.mark.parametrize("other", [lambda x: x[:1], lambda x: (x, x), lambda x: {"x": x}])
