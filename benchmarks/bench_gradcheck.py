@@ -17,6 +17,7 @@ from benchmarks.timing import alone, duration, first_call, once, show
 from examples import transformer
 from gradcheck import assert_gradients, check_gradients
 
+ROUNDS = 3  # for GPT-2, where page faults make single runs erratic
 WRONG_ELEMENT = (123, 456)
 
 
@@ -114,20 +115,12 @@ def main():
         )
         for method in ("elements", "auto")
     ]
-    theirs = alone(on_gpt2, peer)
+    checks = (peer,), (partial(assert_gradients, progress=False),), (find_the_slip, True)
+    rounds = [[alone(on_gpt2, *check) for check in checks] for _ in range(ROUNDS)]
+    theirs, right, wrong = (sorted(runs)[ROUNDS // 2] for runs in zip(*rounds, strict=True))
     rows += [
-        row(
-            "GPT-2, 124M parameters",
-            alone(on_gpt2, partial(assert_gradients, progress=False)),
-            "check_grads",
-            theirs,
-        ),
-        row(
-            "the same, naming one wrong element",
-            alone(on_gpt2, find_the_slip, True),
-            "check_grads",
-            theirs,
-        ),
+        row("GPT-2, 124M parameters", right, "check_grads", theirs),
+        row("the same, naming one wrong element", wrong, "check_grads", theirs),
         row(
             "ten elements",
             alone(on_ten_elements, assert_gradients),

@@ -111,7 +111,6 @@ def _check_once(
     if (nonfinite := native.nonfinite_derivative(subject)) is not None:
         return nonfinite
     notes, nonlinear = list(native.rounding_note()), compare and native.is_nonlinear()
-    del native  # it holds a whole gradient
 
     unused = tuple(_validation.unused(objective)) if config.validate else ()
     notes += [f"The output does not depend on {listed(unused)}."] if unused else []

@@ -90,15 +90,20 @@ class Engine:
             with context():
                 lowered = jax.jit(function).lower(*examples)
             options = _HASTY if hasty and _platform(examples) == "cpu" else None
-            pool = ThreadPoolExecutor(1)
-            compiled = pool.submit(lowered.compile, options)
-            pool.shutdown(wait=False)
+            compiled = in_background(lowered.compile, options)
 
         def run(*args: Any) -> Any:
             with context():
                 return compiled.result()(*args)
 
         return run
+
+
+def in_background(function: Callable[..., Any], *args: Any) -> Future[Any]:
+    pool = ThreadPoolExecutor(1)
+    future = pool.submit(function, *args)
+    pool.shutdown(wait=False)
+    return future
 
 
 def _platform(arrays: Sequence[Any]) -> str:

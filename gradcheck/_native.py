@@ -3,17 +3,27 @@
 import dataclasses
 from collections.abc import Iterator
 from functools import cached_property
+from typing import NamedTuple
 
 import numpy as np
 
 from gradcheck._nonfinite import Place, explain_nonfinite
 from gradcheck._objective import Objective
-from gradcheck._problem import Arrays, Problem
+from gradcheck._problem import Arrays, Problem, Variable
 from gradcheck._report import Comparison, GradientReport
 from jaxops.report import Finding
 
 _MOST_LISTED = 100
 _SMALL_SECONDS = 0.05
+
+
+class _Digest(NamedTuple):
+    """What is kept of a run, so that its gradient is freed before the wide one is computed."""
+
+    outputs: list[np.ndarray]
+    nonfinite: list[tuple[int, int, float]]
+    """The leaf, flat index and value of some elements of the derivative."""
+    sample: np.ndarray
 
 
 class Native:
@@ -27,12 +37,25 @@ class Native:
         self._outputs = len(objective.random_weights)
 
     @cached_property
-    def results(self) -> list[np.ndarray]:
-        """The function's outputs, and then the derivative."""
-        return [np.asarray(result) for result in self._run(*self._inputs, *self.seeds)]
+    def _digest(self) -> _Digest:
+        results = [np.asarray(result) for result in self._run(*self._inputs, *self.seeds)]
+        outputs, derivatives = results[: self._outputs], results[self._outputs :]
+        if self.objective.mode == "forward":
+            found = [_nonfinite(leaf)[:1] for leaf in derivatives]
+            sample = np.zeros(0)
+        else:
+            pairs = zip(self.objective.variables, derivatives, strict=True)
+            found = [_nonfinite_among(variable, leaf) for variable, leaf in pairs]
+            sample = self._sample(derivatives)
+        nonfinite = [
+            (leaf, int(index), float(derivatives[leaf].flat[index]))
+            for leaf, indices in enumerate(found)
+            for index in indices
+        ]
+        return _Digest(outputs, nonfinite, sample)
 
     def nonfinite_value(self) -> Iterator[Finding]:
-        for result, output in enumerate(self.results[: self._outputs]):
+        for result, output in enumerate(self._digest.outputs):
             if len(bad := _nonfinite(output)):
                 place = Place(
                     result, bad[0], f"That makes the function's value {output.flat[bad[0]]}."
@@ -44,10 +67,7 @@ class Native:
 
     def finite_part(self) -> Problem | None:
         """The problem without its non-finite outputs, if it has some and also others."""
-        problem, masks = (
-            self.objective.problem,
-            list(map(np.isfinite, self.results[: self._outputs])),
-        )
+        problem, masks = self.objective.problem, list(map(np.isfinite, self._digest.outputs))
         if all(mask.all() for mask in masks) or not any(mask.any() for mask in masks):
             return None
 
@@ -61,25 +81,15 @@ class Native:
 
     def nonfinite_derivative(self, subject: str) -> GradientReport | None:
         places, rows = [], []
-        for result, leaf in enumerate(self.results[self._outputs :], self._outputs):
-            if self.objective.mode == "forward":
-                places += [
-                    Place(result, i, f"That makes {subject} {leaf.flat[i]}.")
-                    for i in _nonfinite(leaf)[:1]
-                ]
-                continue
-            variable = self.objective.variables[result - self._outputs]
-            for row in _nonfinite(variable.pick(leaf))[:_MOST_LISTED]:
-                index = int(row if variable.selected is None else variable.selected[row])
-                value = float(leaf.flat[index])
-                places.append(
-                    Place(
-                        result, index, f"That makes {subject} {value} at `{variable.label(index)}`."
-                    )
-                )
+        for leaf, index, value in self._digest.nonfinite:
+            effect = f"That makes {subject} {value}"
+            if self.objective.mode == "reverse":
+                variable = self.objective.variables[leaf]
+                effect += f" at `{variable.label(index)}`"
                 rows.append(
                     Comparison(variable.path, variable.index(index), value, np.nan, np.inf, "wrong")
                 )
+            places.append(Place(self._outputs + leaf, index, f"{effect}."))
         finite_when_wide = np.isfinite(self.objective.leaf_norms).all()
         if places:
             cause = self._explain(places[0], finite_when_wide)
@@ -103,23 +113,22 @@ class Native:
         doubled = self._run(
             *self._inputs, *(np.asarray(-2 * seed, seed.dtype) for seed in self.seeds)
         )
-        return not np.array_equal(-2 * self._sample(self.results), self._sample(doubled))
+        return not np.array_equal(-2 * self._digest.sample, self._sample(doubled[self._outputs :]))
 
     def rounding_note(self) -> Iterator[str]:
         """A right rule can still lose most of the gradient to the types that it runs in."""
         objective = self.objective
         if objective.gradient is not None and self._outputs == 1:
-            wide = self._sample([None, *objective.gradient])
-            if (
-                lost := np.linalg.norm(self._sample(self.results) - wide) / np.linalg.norm(wide)
-            ) > 0.25:
+            wide = self._sample(objective.gradient)
+            lost = np.linalg.norm(self._digest.sample - wide) / np.linalg.norm(wide)
+            if lost > 0.25:
                 yield (
                     f"In the function's own types, rounding changes this gradient by {lost:.0%}. "
                     "`compare.backends(jax.grad(f), ..., reference='float64')` finds where."
                 )
 
-    def _sample(self, results: Arrays) -> np.ndarray:
-        pairs = zip(self.objective.variables, results[self._outputs :], strict=True)
+    def _sample(self, gradient: Arrays) -> np.ndarray:
+        pairs = zip(self.objective.variables, gradient, strict=True)
         return np.concatenate([variable.sample(leaf) for variable, leaf in pairs])
 
     def _explain(self, place: Place, only_narrow: bool | np.bool_) -> Finding:
@@ -132,6 +141,12 @@ class Native:
                 given = f"The input `{variable.label(bad[0])}` is {variable.flat[bad[0]]} already."
                 return dataclasses.replace(cause, message=f"{given} {cause.message}")
         return cause
+
+
+def _nonfinite_among(variable: Variable, gradient: np.ndarray) -> np.ndarray:
+    """The flat indices of some selected elements whose gradient is not finite."""
+    rows = _nonfinite(variable.pick(gradient))[:_MOST_LISTED]
+    return rows if variable.selected is None else variable.selected[rows]
 
 
 def _nonfinite(array: np.ndarray) -> np.ndarray:

@@ -8,8 +8,8 @@ from typing import Any, Self
 import numpy as np
 
 from gradcheck._baseline import Baseline
-from gradcheck._engine import Cost, Engine
-from gradcheck._kernels import Part, allocate_scratch
+from gradcheck._engine import Cost, Engine, in_background
+from gradcheck._kernels import Part, Scratch, allocate_scratch
 from gradcheck._probes import Direction, Probes
 from gradcheck._problem import Arrays, Mode, Problem
 from gradcheck._replay import WideReplay
@@ -28,8 +28,12 @@ class Objective:
         self.point = [engine.widen(value) for value in problem.values]
         self.fixed = [engine.widen(value) for value in problem.fixed]
         self.random_weights = [w.astype(engine.dtype) for w in problem.output_weights(seed)]
+        self._buffers = in_background(allocate_scratch, self.point)  # while Python traces
         self._function = WideReplay(problem.program, engine, self.point, self.fixed)
-        self._scratch = allocate_scratch(self.point)  # the device fills it while Python traces
+
+    @property
+    def _scratch(self) -> Scratch:
+        return self._buffers.result()
 
     def variant(self, **changes: Any) -> Self:
         """The same compiled programs, at another `point` or with other `random_weights`."""
