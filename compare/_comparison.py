@@ -15,7 +15,7 @@ from compare._findings import of_replicas, with_cure
 from compare._host import concrete, gathered
 from compare._noise import Noise
 from compare._primitives import CannotStep
-from compare._report import Finding, Report, conclude
+from compare._report import Report, conclude
 from compare._side import Side
 from compare._stepwise import on_one_device
 from compare._tolerance import allow_for_noise, work_of
@@ -104,30 +104,39 @@ class Comparison:
     ) -> dict[str, Any]:
         if any(output.leaf.difference is None for output in outputs):
             return {"notes": ["The shapes differ between calls: is the function pure?"]}
-        diagnosis = Diagnosis(self._sides, noise.inputs, self._before_op)
+        differing = [index for index, output in enumerate(outputs) if output.leaf.differs]
+        diagnosis = Diagnosis(self._sides, noise.inputs, differing, self._before_op)
         ops = diagnosis.op_errors()
         if _agree(outputs):
             return {"ops": ops, "findings": diagnosis.harmless()}
         if finding := of_replicas(self._program, outputs):
             return {"ops": ops, "findings": [finding]}
         findings = diagnosis.causes(outputs, inputs)
-        if any(finding.kind == Kind.PRODUCT_PRECISION for finding in findings):
-            findings = self._with_cure(findings, diagnosis.product_lines(), inputs, noise)
         nearer, note = _nearer_the_truth(outputs, noise)
+        if any(finding.kind == Kind.PRODUCT_PRECISION for finding in findings):
+            lines = diagnosis.product_lines()
+            if (cured := self._is_cured(outputs, lines, inputs, noise)) is not None:
+                findings = [with_cure(finding, len(lines), cured) for finding in findings]
         return {"ops": ops, "findings": findings, "nearer": nearer, "notes": [note]}
 
-    def _with_cure(
-        self, findings: list[Finding], lines: set[str], inputs: Sequence[Any], noise: Noise
-    ) -> list[Finding]:
-        """Rerun with the highest precision at `lines`, unless that would take another machine."""
+    def _is_cured(
+        self, before: list[Output], lines: set[str], inputs: Sequence[Any], noise: Noise
+    ) -> bool | None:
+        """Whether the outputs that differ agree with the highest precision at `lines`.
+
+        None if the rerun would take another machine.
+        """
         rule = _HighestPrecision(lines)
         changed = (s.under(rule) if s.kernels.may_round_products else s for s in self._sides)
         sides = list(filter(None, changed))
         if len(sides) < 2:
-            return findings
+            return None
         outputs = self._outputs(sides, inputs)
+        for old, new in zip(before, outputs, strict=True):
+            if not old.leaf.differs:
+                new.unsettle()
         self._allow_for(noise, outputs)
-        return [with_cure(finding, len(lines), _agree(outputs)) for finding in findings]
+        return not any(output.leaf.differs for output in outputs)
 
 
 class _HighestPrecision(Rule):

@@ -24,7 +24,11 @@ class Diagnosis:
     """An op-by-op run of two sides on some inputs, and what can be learnt from it."""
 
     def __init__(
-        self, sides: Sequence[Side], inputs: Sequence[Any], before_op: Callback | None
+        self,
+        sides: Sequence[Side],
+        inputs: Sequence[Any],
+        differing: Sequence[int],
+        before_op: Callback | None,
     ) -> None:
         self.sides, self.inputs = sides, inputs
         # The finer side is the yardstick, whichever of the two the user calls the reference.
@@ -37,8 +41,8 @@ class Diagnosis:
         self.program = base.local
         self.run = Lockstep(base.kernels, other.kernels, before_op and show)
         pairs = self.run.walk(self.program, self.run.enter(inputs), "comparing op by op")
-        self.replays = [[pair[side != self.swapped] for pair in pairs] for side in range(2)]
-        """The outputs of the reference and of the candidate, when run op by op."""
+        self.replays = [{i: pairs[i][side != self.swapped] for i in differing} for side in range(2)]
+        """The differing outputs of the reference and of the candidate, when run op by op."""
 
     def op_errors(self) -> tuple[OpError, ...]:
         return tuple(map(findings.op_error, self.run.worst.values()))

@@ -2,7 +2,7 @@
 
 import dataclasses
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -29,7 +29,7 @@ class Symptom:
     def __init__(self, outputs: Sequence[Output]) -> None:
         self._watched = {}
         for index, output in enumerate(outputs):
-            if not output.leaf.agrees:
+            if output.leaf.differs:
                 where, error, allowed = output.outside()
                 excess = _in_tolerances(error, allowed)
                 keep = np.argpartition(-excess, min(_WATCHED, excess.size - 1))[:_WATCHED]
@@ -64,7 +64,7 @@ def ranked(
     program: Program,
     inputs: Sequence[Any],
     suspects: Suspects,
-    base: Sequence[Any],
+    base: Mapping[int, Any],
     symptom: Symptom,
 ) -> list[tuple[Suspect, float]]:
     """The suspects that move the outputs, each with its share of the symptom, largest first.
@@ -81,6 +81,7 @@ def ranked(
                 break
             trial = _Inject(suspects, suspect).walk(program, inputs, "ranking causes")
             effects.append((suspect, symptom.share(trial, base)))
+            del trial  # or it would stay in memory beside the next
         if _explained(effects) > 0.25:
             break
     largest = max((effect for _, effect in effects), default=0)

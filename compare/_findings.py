@@ -55,7 +55,7 @@ def of_output(program: Program, index: int, output: Output, kind: Kind, why: str
 def of_replicas(program: Program, outputs: Sequence[Output]) -> Finding | None:
     """A finding if the copies of some output differ from one another."""
     for index, output in enumerate(outputs):
-        for first, *others in () if output.leaf.agrees else (output.candidates, output.references):
+        for first, *others in (output.candidates, output.references) if output.leaf.differs else ():
             for number, copy in enumerate(others, 1):
                 if (worst := measure(first, copy, output.tolerance)).outside:
                     why = f"Replica {number} differs from replica 0 by {worst.absolute:.3g}."

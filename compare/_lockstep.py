@@ -101,7 +101,7 @@ class Lockstep(Walk):
                 if made > source.error:
                     narrows = op.name in primitives.CASTS and eps(got.dtype) > coarsest
                     origin = Origin(seen, difference, narrows)
-            if inherited > made:
+            if inherited > 2 * made:
                 self.suspects.examine_growth(seen, inputs, other, expected, got)
             drift = Drift(inherited, max(coarsest, eps(got.dtype) if inherited else 0), origin)
             outputs.append(Pair(base[index], other[index], drift))

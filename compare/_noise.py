@@ -2,19 +2,20 @@
 
 import dataclasses
 import math
-from collections.abc import Sequence
-from functools import cached_property
+from collections.abc import Collection, Sequence
 from typing import Any
 
 import numpy as np
 
 from compare._difference import is_float, norm
 from compare._host import to_host
-from compare._perturb import Past, Perturb
+from compare._noisy import Past
+from compare._perturb import Perturb
 from jaxops.program import Program
 
 DRAWS = 16
 _MEMORY = 1 << 28  # bytes for the draws of one walk
+FIRST_BATCH, LATER_BATCH = 1 << 23, 1 << 25  # elements of output for one walk
 
 
 @dataclasses.dataclass
@@ -34,34 +35,46 @@ class Spread:
 
 @dataclasses.dataclass
 class Noise:
-    """The spread of each output, refined on demand."""
+    """The spread of some outputs, refined on demand."""
 
-    program: Program
+    whole: Program
     dtypes: Sequence[Any]
     """The types that the sides compute in: None for the program's own."""
     inputs: Sequence[Any]
-    spreads: list[Spread] = dataclasses.field(default_factory=list)
-    count: int = 0
+
+    def __post_init__(self) -> None:
+        self._start(self.whole, range(len(self.whole.jaxpr.out_avals)))
+        self._is_large = sum(aval.size for aval in self.whole.jaxpr.out_avals) > FIRST_BATCH
+
+    def _start(self, program: Program, outputs: Sequence[int]) -> None:
+        self.program, self._outputs, self.count = program, outputs, 0
+        self.spreads: dict[int, Spread] = {}
+
+    def focus(self, outputs: Collection[int]) -> None:
+        """Draw for these outputs from now on. A large program leaves out the work for the rest."""
+        if self._is_large and not self.spreads.keys() >= set(outputs):
+            self._start(self.whole.only(outputs), sorted(outputs))
 
     def exact(self, output: int) -> np.ndarray:
         """An output of the program in float64."""
+        self.focus([output])
         if not self.spreads:
             self._draw(1)
         return self.spreads[output].exact
 
     def refine(self) -> None:
         """Add draws: few at first, which is enough to see a gross difference."""
-        affordable = max(2, _MEMORY // (8 * self._live_elements))
+        affordable = max(2, _MEMORY // (8 * self._live_elements()))
         self._draw(min(max(2 * self.count, 2), affordable, DRAWS - self.count))
 
     def _draw(self, count: int) -> None:
         walk = Perturb(self.dtypes, count, seed=self.count)
         outputs = walk.walk(self.program, self.inputs, "estimating rounding")
         self.count += count
-        for index, value in enumerate(outputs):
+        for index, value in zip(self._outputs, outputs, strict=True):
             exact = to_host(value.exact)
-            if index == len(self.spreads):
-                self.spreads.append(Spread(exact, np.zeros(exact.size)))
+            if index not in self.spreads:
+                self.spreads[index] = Spread(exact, np.zeros(exact.size))
             spread = self.spreads[index]
             spread.kinked = Past.KINKED in value.history.past
             if not is_float(exact.dtype):
@@ -72,7 +85,6 @@ class Noise:
                 np.maximum(spread.envelope, moved.ravel(), out=spread.envelope)
                 spread.loudest = max(spread.loudest, norm(moved))
 
-    @cached_property
     def _live_elements(self) -> int:
         """A guess at the most elements that are alive at once: a good part, in a gradient."""
         sizes = [

@@ -4,13 +4,11 @@ What is not ordinary is left out of the draws, so that it excuses nothing: catas
 cancellation, stalled sums, flipped decisions, overflow and underflow.
 """
 
-import dataclasses
-import enum
 import math
 from collections.abc import Sequence
 from functools import cache, cached_property, partial, reduce
 from operator import or_
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
@@ -20,61 +18,27 @@ from compare._conditioning import Measured, catastrophe, sum_of_powers
 from compare._difference import eps, is_float, norm, resolution, widened
 from compare._host import is_key, to_host
 from compare._kernels import Kernels
-from compare._stepwise import Notes, Walk
+from compare._noisy import (
+    BULK,
+    History,
+    Noisy,
+    Past,
+    carries_chaos,
+    follows_gradient,
+    has_recovered,
+    is_forward,
+    mean_size,
+    relative_noise,
+    vanishes,
+)
+from compare._stepwise import Walk
 from jaxops.program import PRODUCTS, Op, scan_layout
 
 _LOUDNESS = 0.75  # in units of eps, where one real rounding has a standard deviation of 0.21
 _DRIFT = 0.15  # the part of an accumulator's error that has the same sign in every iteration
 _STALL = 4  # an addend of fewer ULPs than this is mangled, not rounded
 _SIGN_MARGIN = 16
-_BULK = 16
-_VANISHING = 4  # the growth of relative error that shows a sum to cancel
 _POOL = 1 << 18
-
-
-class Past(enum.Flag):
-    """What can make a value rightly far noisier than its type. Its users inherit these."""
-
-    NOTHING = 0
-    VANISHED = enum.auto()  # a sum that is near zero
-    DIFFERENTIATED = enum.auto()
-    KINKED = enum.auto()  # a decision that rounding may flip
-    CHAOTIC = enum.auto()  # a loop that blows rounding up: after it, the others excuse nothing
-
-
-@dataclasses.dataclass(frozen=True, eq=False)
-class History(Notes):
-    eps: float = 0.0
-    """Of the coarsest type that the value has passed through."""
-    past: Past = Past.NOTHING
-
-    def __or__(self, other: "History") -> "History":
-        return History(max(self.eps, other.eps), self.past | other.past)
-
-
-class Noisy(NamedTuple):
-    exact: Any
-    draws: tuple[Any, ...] = ()
-    history: History = History()
-
-    @property
-    def is_quiet(self) -> bool:
-        return all(draw is self.exact for draw in self.draws)
-
-    def deviations(self) -> np.ndarray:
-        """A row for each draw, with 0 where either value is not finite."""
-        exact = to_host(self.exact)
-        moved = np.zeros(
-            (len(self.draws) or 1, *exact.shape),
-            complex if exact.dtype.kind == "c" else float,
-        )
-        with np.errstate(all="ignore"):
-            for row, draw in enumerate(self.draws):
-                np.subtract(to_host(draw), exact, out=moved[row, ...])
-            return moved if np.isfinite(moved.sum()) else np.where(np.isfinite(moved), moved, 0)
-
-    def measured(self) -> Measured:
-        return Measured(np.abs(to_host(self.exact)), np.abs(self.deviations()).mean(0))
 
 
 class Perturb(Walk):
@@ -105,8 +69,10 @@ class Perturb(Walk):
 
     def after_scan(self, op: Op, outputs: list[Noisy]) -> list[Noisy]:
         history = reduce(or_, (value.history for value in outputs))
-        is_forward = "jvp(" in op.scope and "transpose(" not in op.scope
-        if is_forward and _doubt(outputs[: scan_layout(op.params)[1]]) > history.eps**0.25:
+        if (
+            is_forward(op)
+            and relative_noise(outputs[: scan_layout(op.params)[1]]) > history.eps**0.25
+        ):
             history |= History(past=Past.CHAOTIC)
         return [value._replace(history=history) for value in outputs]
 
@@ -167,28 +133,32 @@ class Perturb(Walk):
         history, size = output.history | History(unit), np.abs(exact)
         powers = partial(sum_of_powers, self.kernels, op, [value.exact for value in inputs])
         moved = self._unit_noise(op, exact) * _rounding(op, inputs, size, powers, dtype, unit)
-        moved += output.deviations()
-        if op.name in ("div", "mul") and _follows_gradient(op, history):
+        if not output.is_quiet:
+            moved += output.deviations()
+        if op.name in ("div", "mul") and follows_gradient(op, history):
             moved += self._unit_noise(op, exact) * _hidden_doubt(inputs, size, moved)
         if op.name in primitives.SUMS or (
             op.name in primitives.AMPLIFIERS and not _centres(op, inputs)
         ):
-            measured = Measured(size, np.abs(moved).mean(0))
+            measured = Measured(size, mean_size(moved))
             floats = [value for value in inputs if is_float(value.exact.dtype)]
             growth = catastrophe(
                 op, measured, lambda: [x.measured() for x in floats], powers, history.eps
             )
             if growth is not None:
                 moved /= growth
-            elif not history.past and _vanishes(op, measured, floats, history.eps):
+            elif not history.past and vanishes(op, measured, floats, history.eps):
                 history |= History(past=Past.VANISHED)
-            elif Past.VANISHED in history.past and _has_recovered(measured, floats, history.eps):
+            elif Past.VANISHED in history.past and has_recovered(measured, floats, history.eps):
                 history = History(history.eps, history.past & ~Past.VANISHED)
+            if carries_chaos(op, measured, floats, history.eps):
+                history |= History(past=Past.CHAOTIC)
         return self._shaken(output._replace(history=history), moved)
 
     def _shaken(self, value: Noisy, moved: np.ndarray) -> Noisy:
+        """`value` with these deviations, whose memory it takes over."""
         exact = to_host(value.exact)
-        rows = (moved + exact).astype(exact.dtype, copy=False)
+        rows = np.add(moved, exact, out=moved).astype(exact.dtype, copy=False)
         return value._replace(draws=tuple(rows[i % len(rows), ...] for i in range(self.count)))
 
     def _unit_noise(self, op: Op, like: np.ndarray) -> np.ndarray:
@@ -238,11 +208,6 @@ def _centres(op: Op, inputs: list[Noisy]) -> bool:
     return op.name == "sub" and inputs[0].is_quiet and inputs[0].exact.size > inputs[1].exact.size
 
 
-def _follows_gradient(op: Op, history: History) -> bool:
-    """Whether `op` is part of an optimizer."""
-    return Past.DIFFERENTIATED in history.past and "jvp(" not in op.scope
-
-
 def _hidden_doubt(inputs: list[Noisy], size: np.ndarray, moved: np.ndarray) -> Any:
     """The noise that cancels in a quotient such as Adam's `g / |g|`, until the sign of `g` flips.
 
@@ -252,36 +217,7 @@ def _hidden_doubt(inputs: list[Noisy], size: np.ndarray, moved: np.ndarray) -> A
         return 0
     first, second = (error / size for size, error in (value.measured() for value in inputs))
     doubt = np.nan_to_num(np.minimum(2 * np.minimum(first, second), 1))
-    return np.where(np.isfinite(size) & (doubt * size > 4 * np.abs(moved).mean(0)), doubt * size, 0)
-
-
-def _vanishes(op: Op, result: Measured, inputs: list[Noisy], unit: float) -> bool:
-    """Whether the result is near zero because its terms cancel, and not noisy because they are."""
-    if op.name in primitives.SUMS:
-        error, size = norm(result.error), norm(result.size)
-        if error <= math.sqrt(unit) * size:
-            return False
-        inherited = max(_doubt([value]) for value in inputs)
-        return inherited < 2 * math.sqrt(unit) and error > _VANISHING * inherited * size
-    if not np.any(result.is_zero(unit) & (result.error > 0)):
-        return False
-    return _doubt(inputs) < 2 * math.sqrt(unit)
-
-
-def _has_recovered(result: Measured, inputs: list[Noisy], unit: float) -> bool:
-    """Whether a sum that vanished no longer accounts for the noise, as in `x` less its mean."""
-    others = [value for value in inputs if Past.VANISHED not in value.history.past]
-    if norm(result.error) < 2 * _doubt(others) * norm(result.size):
-        return True
-    spoiled = np.count_nonzero(result.error > math.sqrt(unit) * result.size)
-    return bool(32 * spoiled < np.count_nonzero(result.size))
-
-
-def _doubt(values: Sequence[Noisy]) -> float:
-    """The relative noise of some values together, in norm."""
-    noisy = [x.measured() for x in values if not x.is_quiet and is_float(x.exact.dtype)]
-    size = math.hypot(*(norm(each.size) for each in noisy))
-    return size and math.hypot(*(norm(each.error) for each in noisy)) / size
+    return np.where(np.isfinite(size) & (doubt * size > 4 * mean_size(moved)), doubt * size, 0)
 
 
 def _coarsest(dtypes: Sequence[Any], traced: Any) -> Any:
@@ -295,10 +231,10 @@ def _coarsest(dtypes: Sequence[Any], traced: Any) -> Any:
 
 def _is_kink(op: Op, history: History) -> bool:
     """Whether `op` compares many elements, and does not decide the course of the program."""
-    if op.name == "sign" and _follows_gradient(op, history):  # an optimizer takes small leaves too
+    if op.name == "sign" and follows_gradient(op, history):  # an optimizer takes small leaves too
         return True
     in_while = any(outer.name == "while" for outer in op.ancestors)
-    return op.name in primitives.KINKS and op.out_types[0].size >= _BULK and not in_while
+    return op.name in primitives.KINKS and op.out_types[0].size >= BULK and not in_while
 
 
 @cache

@@ -61,7 +61,7 @@ class Report(report.Report):
     """After a failure, `"reference"` or `"candidate"`: whose outputs are nearer a float64 run."""
 
     def tables(self) -> list[Table]:
-        shown = [leaf for leaf in self.leaves if not leaf.agrees] or self.leaves[:3]
+        shown = [leaf for leaf in self.leaves if leaf.differs] or self.leaves[:3]
         headers = ("output", "worst at", "reference", "candidate", "error", "tolerance", "outside")
         tables = [Table(headers, [_row(leaf) for leaf in shown if leaf.excess], limit=5)]
         if not self.findings:
@@ -107,14 +107,15 @@ def conclude(
     **fields: Any,
 ) -> Report:
     """The report, with a first line that gives the verdict and the likeliest cause."""
-    differing = sum(not leaf.agrees for leaf in leaves)
+    differing = sum(leaf.differs for leaf in leaves)
     outputs = counted(len(leaves), "output")
     if not leaves:
         status, summary = "inconclusive", "there are no arrays to compare"
     elif not differing:
         summary = f"{candidate} agrees with {reference} in {outputs}"
     else:
-        summary = f"{candidate} differs from {reference} in {differing:,} of {outputs}"
+        bound = "" if all(leaf.settled for leaf in leaves) else "at least "
+        summary = f"{candidate} differs from {reference} in {bound}{differing:,} of {outputs}"
         if findings and findings[0].name:
             summary += f": {findings[0].kind} in `{findings[0].name}`"
     return Report(

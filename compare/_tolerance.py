@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
@@ -12,7 +12,7 @@ from jax.extend import core
 
 from compare import _primitives as primitives
 from compare._difference import Tolerance, eps, is_float, norm, resolution, typical, widened
-from compare._noise import DRAWS, Noise, Spread
+from compare._noise import DRAWS, FIRST_BATCH, LATER_BATCH, Noise, Spread
 from jaxops.program import Op, Program, bodies
 
 if TYPE_CHECKING:
@@ -49,18 +49,46 @@ def plain(reference: np.ndarray, dtype: np.dtype, work: Work) -> Tolerance:
 def allow_for_noise(outputs: Sequence[Output], noises: Sequence[Noise]) -> None:
     """Widen the tolerance of outputs that disagree to what ordinary rounding can do to them.
 
-    Tolerances only grow with more draws, so drawing stops as soon as the verdict is known.
+    Many large outputs are taken in batches, smallest first. Once a batch differs the verdict is
+    known, and the rest stay unsettled.
     """
-    doubts, hopeless = {}, False
-    for index, output in enumerate(outputs):
-        if output.leaf.agrees:
-            continue
-        if output.leaf.difference and is_float(output.pair[0].dtype):
-            where, error, _ = output.outside()
-            doubts[index] = where, norm(error)
-            hopeless |= not np.isfinite(error).all()
-        else:
-            hopeless = True
+    differing = {index: output for index, output in enumerate(outputs) if output.leaf.differs}
+    doubtful = {
+        index: output
+        for index, output in differing.items()
+        if output.leaf.difference and is_float(output.pair[0].dtype)
+    }
+    hopeless = len(doubtful) < len(differing)
+    for batch in _batches(doubtful):
+        for noise in noises:
+            noise.focus(batch)
+        _settle({index: doubtful.pop(index) for index in batch}, noises, hopeless)
+        if hopeless or any(outputs[index].leaf.differs for index in batch):
+            break
+    for output in doubtful.values():
+        if output.leaf.difference and math.isfinite(output.leaf.difference.absolute):
+            output.unsettle()
+
+
+def _batches(outputs: Mapping[int, Output]) -> list[list[int]]:
+    batches: list[list[int]] = []
+    room = 0
+    for size, index in sorted((output.pair[0].size, index) for index, output in outputs.items()):
+        if size > room:
+            room = LATER_BATCH if batches else FIRST_BATCH
+            batches.append([])
+        batches[-1].append(index)
+        room -= size
+    return batches
+
+
+def _settle(outputs: Mapping[int, Output], noises: Sequence[Noise], hopeless: bool) -> None:
+    """Tolerances only grow with more draws, so drawing stops as soon as the verdict is known."""
+    doubts = {}
+    for index, output in outputs.items():
+        where, error, _ = output.outside()
+        doubts[index] = where, norm(error)
+        hopeless |= not np.isfinite(error).all()
     while doubts:
         count = min(noise.count for noise in noises)
         for index, (where, distance) in list(doubts.items()) if count else ():

@@ -32,13 +32,21 @@ class Leaf:
     """None if the shapes differ."""
     replica: int = 0
     """Which device's copy is the worst, for an output that several devices hold."""
+    settled: bool = True
+    """False if it may differ by rounding alone, and others decided the verdict before its turn."""
 
     @property
     def agrees(self) -> bool:
         return self.difference is not None and not self.difference.outside
 
     @property
+    def differs(self) -> bool:
+        return self.settled and not self.agrees
+
+    @property
     def excess(self) -> float:
+        if not self.settled:
+            return 1.0
         return self.difference.excess if self.difference else math.inf
 
 
@@ -53,9 +61,10 @@ class Output:
     tolerance: Tolerance
     leaf: Leaf = dataclasses.field(init=False)
     pair: tuple[np.ndarray, np.ndarray] = dataclasses.field(init=False)
-    """The two arrays that are furthest apart."""
+    """The two arrays that are furthest apart. Only an output that differs keeps its arrays."""
 
     def __post_init__(self) -> None:
+        self.has_nans = bool(np.isnan(widened(self.references[0]).max(initial=0)))
         self.judge(self.tolerance)
 
     def judge(self, tolerance: Tolerance) -> None:
@@ -77,6 +86,16 @@ class Output:
         ]
         worst = max(range(len(pairs)), key=lambda index: leaves[index].excess)
         self.leaf, self.pair = leaves[worst], pairs[worst][1:]
+        if self.leaf.agrees:
+            self._release()
+
+    def unsettle(self) -> None:
+        self.leaf = dataclasses.replace(self.leaf, settled=False)
+        self._release()
+
+    def _release(self) -> None:
+        self.references, self.candidates, self.tolerance = [], [], Tolerance()
+        self.pair = np.empty(0), np.empty(0)
 
     def outside(self) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         """The flat positions of the elements that disagree, their errors and their tolerances."""
@@ -109,9 +128,5 @@ def worst_of(outputs: Sequence[Output]) -> int:
 
 def remarks(outputs: Sequence[Output]) -> list[str]:
     """What a reader should know about outputs that agree."""
-    paths = [
-        output.path
-        for output in outputs
-        if output.leaf.agrees and np.isnan(widened(output.pair[0]).max(initial=0))
-    ]
+    paths = [output.path for output in outputs if output.leaf.agrees and output.has_nans]
     return [f"Both sides have NaNs at the same places in {listed(paths, 3)}."] if paths else []

@@ -1,12 +1,13 @@
 """All that differs between JAX releases, or leans on the layout of JAX's own objects."""
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import cache
 from types import CodeType
 from typing import Any
 
 import jax
 from jax.extend import core
+from jax.interpreters import partial_eval
 
 # Traced with other float types as they are, but exported by no public module in some release.
 _UNEXPORTED = """addupdate all_gather_invariant all_gather_reduced broadcast_to empty freeze
@@ -32,6 +33,12 @@ def high_level_name(params: Mapping[str, Any]) -> str:
 def closed(jaxpr: Any) -> core.ClosedJaxpr:
     """Up to 0.10 some primitives hold an open jaxpr; by 0.12 there is one class."""
     return jaxpr if isinstance(jaxpr, core.ClosedJaxpr) else core.ClosedJaxpr(jaxpr, ())
+
+
+def pruned(jaxpr: core.ClosedJaxpr, used: Sequence[bool]) -> core.ClosedJaxpr:
+    """With only the `used` outputs and the equations that they need, and with all its inputs."""
+    body, _ = partial_eval.dce_jaxpr(jaxpr.jaxpr, used, instantiate=True)
+    return core.ClosedJaxpr(body, jaxpr.consts)
 
 
 def is_jaxpr(value: object) -> bool:

@@ -1,12 +1,13 @@
 """A traced function."""
 
 import dataclasses
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from typing import Any
 
 import jax
 from jax.extend import core
 
+from jaxops.program._compat import pruned
 from jaxops.program._concrete import along_values
 from jaxops.program._control_flow import bodies
 from jaxops.program._interpreter import Replay, Rule
@@ -71,6 +72,13 @@ class Program:
             jaxpr = jax.make_jaxpr(lambda *inputs: self.run(inputs, rules))(*self.jaxpr.in_avals)
             site = Site(self.site.source, jax.enable_x64.value)
         return dataclasses.replace(self, jaxpr=jaxpr, site=site)
+
+    def only(self, outputs: Collection[int]) -> "Program":
+        """The part that computes these flat outputs. It returns them as a list, in order."""
+        used = [index in outputs for index in range(len(self.jaxpr.out_avals))]
+        jaxpr = pruned(self.jaxpr, used)
+        types = [jax.ShapeDtypeStruct(aval.shape, aval.dtype) for aval in jaxpr.out_avals]
+        return dataclasses.replace(self, jaxpr=jaxpr, results=Skeleton.split(types, "output")[1])
 
     def precision(self, rules: Sequence[Rule] = ()) -> Any:
         """A context in which 64-bit types exist if the program or a rule needs them."""

@@ -236,6 +236,17 @@ def test_chaos_is_not_excused_by_sums_or_differentiation(prepare, transform):
     assert compare.backends(transform(f), normal(32), **AGAINST_FLOAT64).status == "failed"
 
 
+def test_chaos_in_an_unrolled_loop_is_not_excused_by_differentiation():
+    w = normal(32, 32, seed=1)
+
+    def f(h):
+        for _ in range(90):
+            h = jnp.tanh(w @ h)
+        return h.sum()
+
+    assert compare.backends(jax.grad(f), normal(32), **AGAINST_FLOAT64).status == "failed"
+
+
 @pytest.mark.parametrize("fill", [-1e4, -1e9])
 def test_a_mask_does_not_hide_a_fault_in_the_rest(fill):
     def f(x):
