@@ -29,6 +29,8 @@ class Spread:
     """The largest norm of one draw's movement."""
     ceiling: float = math.inf
     """The norm past which an error is not ordinary, however it arose: half of the digits."""
+    eps: float = 0.0
+    """Of the coarsest type on the way."""
     kinked: bool = False
     """Whether rare draws may move much further than the rest."""
 
@@ -76,7 +78,7 @@ class Noise:
             if index not in self.spreads:
                 self.spreads[index] = Spread(exact, np.zeros(exact.size))
             spread = self.spreads[index]
-            spread.kinked = Past.KINKED in value.history.past
+            spread.eps, spread.kinked = value.history.eps, Past.KINKED in value.history.past
             if not is_float(exact.dtype):
                 continue
             if not value.history.past or Past.CHAOTIC in value.history.past:

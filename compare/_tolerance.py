@@ -113,7 +113,11 @@ def _envelope(spreads: Sequence[Spread], where: np.ndarray, distance: float) -> 
     """Each element's tolerance. It shrinks if those at `where` are too far off as a whole."""
     envelope = np.max([spread.envelope for spread in spreads], axis=0)
     floor = typical(envelope, like=spreads[0].exact)
-    envelope = _ELEMENT_MARGIN * np.maximum(envelope, floor * (envelope > 0))
+    margin: float = _ELEMENT_MARGIN
+    if max(spread.eps for spread in spreads) <= eps(np.float32):
+        # Errors have long tails, which millions of elements reach. Only fine types can afford it.
+        margin = max(margin, math.log2(envelope.size) / 2)
+    envelope = margin * np.maximum(envelope, floor * (envelope > 0))
     limit = max(min(_NORM_MARGIN * spread.loudest, spread.ceiling) for spread in spreads)
     if distance > limit:
         envelope *= min(1, limit / (norm(envelope[where]) or 1))
