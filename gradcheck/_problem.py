@@ -11,6 +11,7 @@ import numpy as np
 from jax import lax
 
 from gradcheck._config import Config
+from gradcheck._rounding import FinerConstants
 from gradcheck._selection import Indices, select
 from jaxops.program import Program, Rule, Skeleton, is_inexact, trace
 
@@ -168,6 +169,12 @@ class Problem:
         traced = self.program
         return dataclasses.replace(self, function=lambda xs, rest: traced.run(xs + rest, rules))
 
+    def _to_differentiate(self) -> Callable[[Arrays, Arrays], Arrays]:
+        if not any(map(FinerConstants.applies_to, self.program.ops())):
+            return self.function
+        # Traced anew, since two traces are how an impure function shows.
+        return dataclasses.replace(self).replayed(FinerConstants()).function
+
     def trace_derivative(self, mode: Mode) -> Program:
         """A program from variables, fixed arrays and seeds to outputs and then their derivative.
 
@@ -179,7 +186,7 @@ class Problem:
         seeds = (
             [np.ones(out.shape, out.dtype) for out in outputs] if mode == "reverse" else variables
         )
-        return trace(_derivative(self.function, mode), variables, fixed, seeds)
+        return trace(_derivative(self._to_differentiate(), mode), variables, fixed, seeds)
 
     def output_weights(self, seed: int) -> Arrays:
         """Random, since a plain sum hides errors (a softmax sums to 1); but 1 for a scalar loss."""
@@ -199,7 +206,7 @@ class Problem:
         """The problem whose outputs are this one's derivative, for random seeds."""
         likes = self.program.jaxpr.out_avals if mode == "reverse" else self.values
         seeds = [np.asarray(random_weights(rng, like.shape), like.dtype) for like in likes]
-        derivative = _derivative(self.function, mode)
+        derivative = _derivative(self._to_differentiate(), mode)
         return dataclasses.replace(self, function=lambda xs, rest: derivative(xs, rest, seeds)[1])
 
 

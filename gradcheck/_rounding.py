@@ -82,6 +82,20 @@ def _rounded(value: np.ndarray) -> np.ndarray:
     return (size != np.round(size)) & (digits != np.round(digits)) & np.isfinite(size)
 
 
+class FinerConstants(Rule):
+    """Runs in float32 the ops whose own rule would round a constant, such as 2 / sqrt(pi)."""
+
+    @staticmethod
+    def applies_to(op: Op) -> bool:
+        return op.name in ("cbrt", "erf", "erf_inv", "erfc") and op.in_types[0].dtype.itemsize < 4
+
+    def apply(self, op: Op, inputs: Sequence[Any], proceed: Proceed) -> list[Any]:
+        if not self.applies_to(op):
+            return proceed(op, inputs)
+        [output] = proceed(op, [jnp.asarray(inputs[0], np.float32)])
+        return [output.astype(op.out_types[0].dtype)]
+
+
 class Wobble(Rule):
     """Moves what was rounded by up to its rounding error, to see how much the result cares.
 

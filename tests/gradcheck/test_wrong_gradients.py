@@ -207,9 +207,19 @@ def test_directions_narrow_down_to_each_wrong_element():
 def test_an_op_of_a_fixed_type_on_constants_costs_no_resolution():
     softsign = rules.softsign_vjp(rules.times(1.0002))
 
-    def mixup(x):
-        share = jax.random.beta(jax.random.key(0), 0.5, 0.5, x.shape)
+    def f(x):
+        share = jnp.linspace(0.1, 0.9, x.size)
         return 100 + (softsign(x) * rules.on_host(np.cos)(share)).sum()
 
-    report = check_gradients(mixup, normal(4))
+    report = check_gradients(f, normal(4))
+    assert (report.status, report.findings[0].name) == ("failed", "softsign"), report
+
+
+@pytest.mark.parametrize("builtin", [lax.erf, lax.cbrt, lambda x: jax.nn.gelu(x, False)])
+def test_a_constant_in_one_of_jaxs_bfloat16_rules_hides_no_slight_fault(builtin):
+    def check(softsign):
+        return check_gradients(lambda x: softsign(builtin(x)).sum(), X.astype(jnp.bfloat16))
+
+    assert check(rules.softsign_vjp())
+    report = check(rules.softsign_vjp(lambda slope: slope + slope / 1024))
     assert (report.status, report.findings[0].name) == ("failed", "softsign"), report
