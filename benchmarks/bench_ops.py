@@ -23,6 +23,7 @@ try:
 except ImportError:
     torch = None
 
+TURNS = 5  # the best is kept, since the allocator gives memory back in some turns and not others
 RANDOM = np.random.default_rng(0)
 TORCH_DEVICE = {"cpu": "cpu", "gpu": "cuda"}.get(jax.default_backend())
 if TORCH_DEVICE is None or (TORCH_DEVICE == "cuda" and torch and not torch.cuda.is_available()):
@@ -71,7 +72,7 @@ def memory(compiled):
 def row(label, ours, peer, in_torch=None):
     """Times two jitted calls, each given as a function followed by its arguments."""
     programs = [(jax.jit(f).lower(*args).compile(), args) for f, *args in (ours, peer)]
-    turns = [[steady(partial(f, *args)) for f, args in programs] for _ in range(2)]
+    turns = [[steady(partial(f, *args)) for f, args in programs] for _ in range(TURNS)]
     mine, theirs = map(min, zip(*turns, strict=True))
     space = memory(programs[0][0]) / memory(programs[1][0])
     times = [duration(mine), duration(theirs), f"{theirs / mine:.2f}x"]

@@ -21,8 +21,10 @@ from jaxops.ops._sharding import Axes
 Arrays = Sequence[jax.Array]
 Pair = tuple[jax.Array, jax.Array]
 
-_SMALL = 4096  # elements
-_BUNDLE = 32  # arrays
+_LARGEST_STACKED = 2**12  # elements; past this, the copy costs more than it saves
+_LARGEST_BUNDLED = 2**16
+_STACK = 32  # arrays
+_BUNDLE = 16
 
 
 def scaled_norm(leaves: Arrays, axes: Axes) -> Pair:
@@ -96,7 +98,7 @@ def _try_all_scales(parts: Arrays, axes: Axes) -> Pair:
     dtype = _accumulator(parts)
     # The barrier keeps XLA from rewriting `(x * scale) ** 2` as `x**2 * scale**2`.
     huge, _, tiny = lax.optimization_barrier(_scales(dtype))
-    terms = [_squares(part, (huge, None, tiny), dtype) for part in parts]
+    terms = [_squares([part], (huge, None, tiny), dtype) for part in parts]
     return _choose(*(_count_once(column, parts, axes) for column in zip(*terms, strict=True)))
 
 
@@ -107,13 +109,14 @@ def _try_scales_in_turn(parts: Arrays, axes: Axes) -> Pair:
     """
     dtype = _accumulator(parts)
     partitioned = _sharding.is_partitioned(*parts)
-    arrays = parts if partitioned else _bundled(parts)
+    bundles = [[part] for part in parts] if partitioned else _bundled(parts)
 
     def attempt(scale: Any) -> tuple[Any, Any, Any]:
         """The sum, the scale that it was taken at, and the scale that it should be taken at."""
         # Or XLA would widen each array once for all its uses, and keep that copy in memory.
-        pinned, _ = lax.optimization_barrier((arrays, scale))
-        total = _count_once([_squares(x, [scale], dtype)[0] for x in pinned], arrays, axes)
+        pinned, _ = lax.optimization_barrier((bundles, scale))
+        terms = [_squares(bundle, [scale], dtype)[0] for bundle in pinned]
+        total = _count_once(terms, [bundle[0] for bundle in bundles], axes)
         scale = jnp.ones_like(total) if scale is None else scale
         return total, scale, jnp.where(scale == 1, _better_scale(total), scale)
 
@@ -128,18 +131,24 @@ def _try_scales_in_turn(parts: Arrays, axes: Axes) -> Pair:
     return total, scale
 
 
-def _bundled(parts: Arrays) -> Arrays:
-    """Small arrays of one type stacked, since compiling a sum for each takes far longer."""
+def _bundled(parts: Arrays) -> list[Arrays]:
+    """Small arrays of one type that share a sum, since compiling one for each takes far longer."""
     groups = defaultdict(list)
     for part in parts:
         groups[jax.typeof(part)].append(part)
-    bundles = []
+    bundles: list[Arrays] = []
     for kind, group in groups.items():
-        if len(group) < _BUNDLE or kind.size > _SMALL:
-            bundles += group
+        if len(group) < _STACK or kind.size > _LARGEST_BUNDLED:
+            bundles += _chunks(group, 1)
+        elif kind.size > _LARGEST_STACKED:
+            bundles += _chunks(group, _BUNDLE)
         else:
-            bundles += [jnp.stack(group[i : i + _BUNDLE]) for i in range(0, len(group), _BUNDLE)]
+            bundles += [[jnp.stack(chunk)] for chunk in _chunks(group, _STACK)]
     return bundles
+
+
+def _chunks(arrays: Arrays, size: int) -> list[Arrays]:
+    return [arrays[start : start + size] for start in range(0, len(arrays), size)]
 
 
 def _scales(dtype: Any) -> np.ndarray:
@@ -161,10 +170,15 @@ def _choose(magnified: jax.Array, plain: jax.Array, shrunk: jax.Array) -> Pair:
 
 
 @partial(jax.jit, static_argnums=2)  # traced once for each shape, not for each leaf
-def _squares(x: jax.Array, scales: Sequence[Any], dtype: Any) -> Arrays:
-    """The sum of squares at each scale. None stands for 1."""
-    x = x.astype(dtype)
-    return [jnp.sum(jnp.square(x if scale is None else x * scale)) for scale in scales]
+def _squares(bundle: Arrays, scales: Sequence[Any], dtype: Any) -> Arrays:
+    """The sum of squares of arrays of one shape, at each scale. None stands for 1."""
+    arrays = [x.astype(dtype) for x in bundle]
+
+    def total(scale: Any) -> jax.Array:
+        first, *rest = (jnp.square(x if scale is None else x * scale) for x in arrays)
+        return jnp.sum(sum(rest, first))
+
+    return [total(scale) for scale in scales]
 
 
 def _count_once(terms: Arrays, parts: Arrays, axes: Axes) -> jax.Array:

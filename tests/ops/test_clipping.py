@@ -88,6 +88,14 @@ def test_many_half_precision_leaves_do_not_drift():
     assert_same(global_norm(tree), reference.global_norm(tree), ulps=2)
 
 
+@pytest.mark.parametrize("size", [5, 5000])
+@pytest.mark.parametrize("magnitude", [1.0, 1e-30, 1e30])
+def test_every_one_of_many_leaves_of_one_shape_counts(size, magnitude):
+    tree = [np.full(size, magnitude * (1 + index), np.float32) for index in range(37)]
+    expected = float(reference.global_norm(tree))
+    assert global_norm(tree) == pytest.approx(expected, rel=1e-5, abs=0)
+
+
 @pytest.mark.parametrize("value", [0.1, 1e-21, 1e20])
 def test_a_long_leaf_does_not_drift(value):
     x = np.full(2**22 + 5, value, np.float32)
