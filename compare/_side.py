@@ -122,11 +122,7 @@ class Side:
             outputs = program.run(inputs, self.rules or [_EnterJitOnly()])
         else:
             outputs, results = Skeleton.split(self.f(*program.arguments.fill(inputs)), "output")
-            if results.paths != program.results.paths:
-                raise ValueError(
-                    f"The function returns {results.treedef} when it is called, but "
-                    f"{program.results.treedef} when it is traced."
-                )
+            _check_results(results, program.results)
         pairs = zip(outputs, self._out_shardings, strict=True)
         return [out if where is None else jax.device_put(out, where) for out, where in pairs]
 
@@ -144,6 +140,17 @@ class _EnterJitOnly(Rule):
 
     def apply(self, op: Op, inputs: Sequence[Any], proceed: Proceed) -> list[Any]:
         return proceed(op, inputs) if op.name == "jit" else op.bind(inputs)
+
+
+def _check_results(called: Skeleton, traced: Skeleton) -> None:
+    """Only arrays are compared, so the rest of the result has to be the same."""
+    message = "The function returns {} when it is called, but {} when it is traced."
+    if (called.names, called.paths) != (traced.names, traced.paths):
+        raise ValueError(message.format(called.treedef, traced.treedef))
+    for index, expected in traced.settings.items():
+        # Other objects, such as closures, may be made anew by each call.
+        if isinstance(expected, int | str) and (got := called.settings[index]) != expected:
+            raise ValueError(message.format(f"{got!r} as `{traced.names[index]}`", repr(expected)))
 
 
 def _is_compiled(program: Program) -> bool:

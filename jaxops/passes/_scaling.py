@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from jaxops.passes._constants import holds
-from jaxops.passes._node import ELEMENTWISE, KEEPING, MOVING, SELECTING, Node, walk
+from jaxops.passes._node import ELEMENTWISE, KEEPING, MOVING, SELECTING, Node, beneath, walk
 from jaxops.passes._relu import rectified
 
 _GUARDS = ("clamp", "max", "min", "select_n")
@@ -98,6 +98,8 @@ def is_self_normalized(product: Node) -> bool:
                 return True
             case "sub", [x, mean] if mean.axes < x.axes and _is_measured(mean, x):
                 return True
+            case "exp", [power] if node.axes < product.axes and _is_log_of_measured(power):
+                return True
             case _, [spread, *_] if _is_negative_power(node) and _is_measured(spread):
                 return True
     return False
@@ -112,6 +114,12 @@ def _is_negative_power(node: Node) -> bool:
     if node.name == "pow":
         return holds(node.inputs[1], lambda exponent: exponent < 0)
     return node.name == "rsqrt" or (node.name == "integer_pow" and node.params["y"] < 0)
+
+
+def _is_log_of_measured(power: Node) -> bool:
+    """As in `exp(-0.5 * log(variance))`."""
+    parts = [beneath(factor.node, ["neg"]) for factor in factors(beneath(power, ["neg"]))]
+    return any(part.name == "log" and _is_measured(part) for part in parts)
 
 
 def _is_transparent(node: Node) -> bool:

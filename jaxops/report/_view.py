@@ -24,7 +24,8 @@ _STYLE = """
 .jaxops section{border-left:3px solid #8888;margin:.8em 0;padding-left:.8em}
 .jaxops code{background:#8882;color:inherit;border-radius:3px;padding:0 .2em}
 .jaxops pre{background:#8882;color:inherit;margin:.3em 0;padding:.35em .6em;overflow-x:auto}
-.jaxops table{border-collapse:collapse;margin:.8em 0;font:12.5px ui-monospace,monospace}
+.jaxops table{border-collapse:collapse;margin:.8em 0;font:12.5px ui-monospace,monospace;
+display:block;overflow-x:auto;white-space:nowrap}
 .jaxops td,.jaxops th{border-bottom:1px solid #8884;padding:.2em .7em;text-align:left}
 .jaxops .aside{opacity:.75;font-size:13px}
 """

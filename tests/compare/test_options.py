@@ -255,6 +255,11 @@ def test_an_eager_call_that_returns_another_structure():
         compare.backends(lambda x: {isinstance(x, jax.core.Tracer): x}, 1.0, candidate="eager")
 
 
+def test_an_eager_call_that_returns_another_python_value():
+    with pytest.raises(ValueError, match=r"False as `output\[1\]` when it is called, but True"):
+        compare.backends(lambda x: (x, isinstance(x, jax.core.Tracer)), 1.0, candidate="eager")
+
+
 def test_a_comparison_under_jit_points_to_compare_ops():
     with pytest.raises(TypeError, match="CompareOps"):
         jax.jit(lambda x: compare.backends(jnp.sin, x).status)(1.0)

@@ -114,6 +114,7 @@ NORMALIZERS = {
     "rms": lambda x, g: x * lax.rsqrt(mean(x**2) + 1e-6) * g,
     "rms, power": lambda x, g: x * mean(x * x) ** -0.5 * g,
     "rms, one over": lambda x, g: x * (1 / jnp.sqrt(mean(x * x))) * g,
+    "rms, in logarithms": lambda x, g: x * jnp.exp(-jnp.log(mean(x * x)) / 2) * g,
     "rms, gamma first": lambda x, g: g * x * lax.rsqrt(mean(x**2)),
     "rms, einsum": lambda x, g: x / jnp.sqrt(jnp.einsum("abc,abc->ab", x, x))[..., None] * g,
     "l2": lambda x, g: x / jnp.maximum(jnp.linalg.norm(x, axis=-1, keepdims=True), 1e-6) * g,
