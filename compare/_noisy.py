@@ -10,7 +10,7 @@ import numpy as np
 
 from compare import _primitives as primitives
 from compare._conditioning import Measured
-from compare._difference import is_float, norm
+from compare._difference import eps, is_float, norm
 from compare._host import to_host
 from compare._stepwise import Notes
 from jaxops.program import PRODUCTS, Op
@@ -106,11 +106,13 @@ def has_recovered(result: Measured, inputs: list[Noisy], unit: float) -> bool:
 
 
 def carries_chaos(op: Op, result: Measured, inputs: list[Noisy], unit: float) -> bool:
-    """Whether a layer gets values with a quarter of their digits left, as in an unrolled loop.
+    """Whether an op gets values with a quarter of their digits left, as in an unrolled loop.
 
-    Chaos passes through that range on its way up. A sum that vanishes leaps over it.
+    Chaos passes through that range on its way up. A sum that vanishes leaps over it, except
+    in half precision, where only a layer's product is a sure sign.
     """
-    if not (op.name in PRODUCTS and result.size.size >= BULK and is_forward(op)):
+    is_layer = op.name in PRODUCTS and result.size.size >= BULK
+    if not (is_forward(op) and (is_layer or unit <= eps(np.float32))):
         return False
     limit = unit**0.25
     return (

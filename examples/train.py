@@ -64,7 +64,8 @@ def main():
     options = parser.parse_args()
     if options.gpt2:
         params, encode = transformer.load_gpt2()
-        tokens, size, length, rate, steps = np.array(encode(TEXT)), 2, 32, 2e-5, 6
+        opening = encode(TEXT)[:48]  # short enough to learn in a few steps
+        tokens, size, length, rate, steps = np.array(opening), 2, 32, 2e-5, 6
     else:
         params = transformer.init(jax.random.key(0))
         tokens, size, length, rate, steps = np.array(list(TEXT.encode())), 16, 64, 2e-3, 300

@@ -247,6 +247,18 @@ def test_chaos_in_an_unrolled_loop_is_not_excused_by_differentiation():
     assert compare.backends(jax.grad(f), normal(32), **AGAINST_FLOAT64).status == "failed"
 
 
+@pytest.mark.parametrize("derivative", [jax.grad, jax.jacfwd])
+@pytest.mark.parametrize("step", [lambda x: 3.9 * x * (1 - x), lambda x: jnp.sin(4 * x)])
+def test_elementwise_chaos_is_not_excused_by_differentiation(derivative, step):
+    def f(x):
+        for _ in range(60):
+            x = step(x)
+        return x.sum()
+
+    x = jnp.linspace(0.13, 0.8, 32)
+    assert compare.backends(derivative(f), x, **AGAINST_FLOAT64).status == "failed"
+
+
 @pytest.mark.parametrize("fill", [-1e4, -1e9])
 def test_a_mask_does_not_hide_a_fault_in_the_rest(fill):
     def f(x):
