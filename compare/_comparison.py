@@ -10,17 +10,24 @@ from jax import lax
 
 from compare._causes import Kind
 from compare._diagnosis import Callback, Diagnosis
-from compare._difference import Tolerance, errors, norm, widened
+from compare._difference import Tolerance, eps, errors, norm, widened
 from compare._findings import of_replicas, with_cure
 from compare._host import concrete, gathered
 from compare._noise import Noise
 from compare._primitives import CannotStep
+from compare._python_values import off_the_path
 from compare._report import Report, conclude
 from compare._side import Side
 from compare._stepwise import on_one_device
 from compare._tolerance import allow_for_noise, work_of
 from compare._verdict import Output, paired, remarks, worst_of
 from jaxops.program import PRODUCTS, Op, Proceed, Rule
+
+_EVERY_FLOAT = (
+    "The half-precision side has every float in that type, even those that the function casts to "
+    "float32. To keep its casts, pass `compare.functions` the function and a copy that narrows its "
+    "arguments."
+)
 
 
 class Comparison:
@@ -65,12 +72,16 @@ class Comparison:
         inputs = concrete(self._program.inputs(*args))
         outputs = self._outputs(self._sides, inputs)
         details: dict[str, Any] = {}
+        reference, candidate = (side.label for side in self._sides)
+        if (strayed := off_the_path(self._program, outputs, reference, candidate)) is not None:
+            return strayed
         if self._per_op or not _agree(outputs):
             details = self._investigate(outputs, inputs)
         notes = [*details.pop("notes", ()), *remarks(outputs)]
         if self._program.follows_values:
-            notes.append("The function branches in Python: compiled sides kept to its eager path.")
-        reference, candidate = (side.label for side in self._sides)
+            notes.append("The function reads values in Python: compiled sides took the eager ones.")
+        if not _agree(outputs) and any(eps(s.backend.dtype or float) > 1e-4 for s in self._sides):
+            notes.append(_EVERY_FLOAT)
         leaves = [output.leaf for output in outputs]
         return conclude(
             reference, candidate, leaves, aside=self._aside, notes=tuple(notes), **details

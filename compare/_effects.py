@@ -112,8 +112,11 @@ def _explained(effects: Sequence[tuple[Suspect, float]]) -> float:
 
 
 def _weight(suspect: Suspect, effect: float) -> float:
-    """An op that only exposes an error yields to one that makes most of it."""
-    return effect * (0.7 if suspect.patches else 1)
+    """An op that only exposes an error yields to one that makes most of it.
+
+    One that has a particular fault to show wins a near tie.
+    """
+    return effect * (0.7 if suspect.patches else 1.1 if suspect.remark else 1)
 
 
 class _Inject(Single):

@@ -20,7 +20,7 @@ def of_suspect(suspect: Suspect, effect: float | None, swapped: bool) -> Finding
     op, made, inherited = suspect.worst
     difference = suspect.difference.swapped() if swapped else suspect.difference
     inputs = "inputs that differ only by rounding" if suspect.patches else "identical inputs"
-    what = f"On {inputs}, {_situation(op)} gives {difference}."
+    what = f"On {inputs}, {_situation(op)} gives {difference}.{suspect.remark}"
     if effect is None:
         what += " The outputs stay within their tolerance."
     elif len(suspect.paths) == 1:

@@ -127,7 +127,7 @@ def _explained(
             report = Comparison(lambda *_, pair=pair: pair, args, tolerance).run(args)
             if report.findings:
                 return list(report.findings)
-    why = "The two functions differ in float64 too."
+    why = "The two functions differ in float64 too, here or at any line that leads here."
     finding = of_output(sides[0].local, index, output, Kind.MISMATCH, why)
     # The op that returns the output is no more to blame than any other.
     return [dataclasses.replace(finding, name=next(run.name for run in runs[::-1] if run.side))]

@@ -29,6 +29,8 @@ class Spread:
     """The largest norm of one draw's movement."""
     ceiling: float = math.inf
     """The norm past which an error is not ordinary, however it arose: half of the digits."""
+    cap: float = math.inf
+    """The same for one element: a fair part of the largest."""
     eps: float = 0.0
     """Of the coarsest type on the way."""
     kinked: bool = False
@@ -83,6 +85,7 @@ class Noise:
                 continue
             if not value.history.past or Past.CHAOTIC in value.history.past:
                 spread.ceiling = 2 * math.sqrt(value.history.eps) * norm(exact)
+                spread.cap = np.abs(exact).max(initial=0, where=np.isfinite(exact)) / 6
             for moved in np.abs(value.deviations()):
                 np.maximum(spread.envelope, moved.ravel(), out=spread.envelope)
                 spread.loudest = max(spread.loudest, norm(moved))

@@ -56,6 +56,7 @@ class Suspect:
     runs: int = 0
     is_exposed: bool = False
     """Whether a later op blows its ordinary rounding up."""
+    remark: str = ""
     paths: set[tuple[int, ...]] = dataclasses.field(default_factory=set)
     patches: dict[Any, list[Any]] = dataclasses.field(default_factory=dict)
     """The other side's outputs by path and iteration, for ops that only expose an older error."""
@@ -76,6 +77,11 @@ class Suspects(dict[tuple[str, str, Kind], Suspect]):
         difference = measure(
             expected, got, Tolerance(rtol * typical(expected) if mixes else 0.0, rtol)
         )
+        if op.name == "mul" and op.iteration and (decay := _rounds_to_one(inputs, got.dtype)):
+            suspect = self.note(Kind.LOSSY_CAST, seen, difference)
+            suspect.is_exposed = True
+            suspect.remark = f" The factor {decay:.7g} rounds to 1 in {got.dtype}."
+            return difference
         if difference.outside:
             excess = Excess(op, list(map(to_host, inputs)), got.dtype, difference, seen.made)
             kind = kind_of(excess, self.base, self.other)
@@ -138,6 +144,11 @@ class Suspects(dict[tuple[str, str, Kind], Suspect]):
         suspect.runs += 1
         suspect.paths.add(op.path)
         return suspect
+
+
+def _rounds_to_one(inputs: Sequence[Any], dtype: np.dtype) -> float | None:
+    scalars = (to_host(x) for x in inputs if not x.shape and dtype.kind != "c")
+    return next((float(x) for x in scalars if x != 1 and x.astype(dtype) == 1), None)
 
 
 def _absorbs(inputs: Sequence[Any], error: float) -> bool:

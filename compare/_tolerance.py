@@ -118,6 +118,7 @@ def _envelope(spreads: Sequence[Spread], where: np.ndarray, distance: float) -> 
         # Errors have long tails, which millions of elements reach. Only fine types can afford it.
         margin = max(margin, math.log2(envelope.size) / 2)
     envelope = margin * np.maximum(envelope, floor * (envelope > 0))
+    np.minimum(envelope, max(spread.cap for spread in spreads), out=envelope)
     limit = max(min(_NORM_MARGIN * spread.loudest, spread.ceiling) for spread in spreads)
     if distance > limit:
         envelope *= min(1, limit / (norm(envelope[where]) or 1))

@@ -82,7 +82,7 @@ def main():
     sample = np.asarray(batch)[:1, :17]
     print(gradcheck.assert_gradients(transformer.loss, params, sample))
 
-    heading("Check it again with a slip planted in that rule")
+    heading("Check it again with a slip planted in that rule, which has to fail")
     slipped = partial(transformer.loss, gelu=transformer.make_gelu(slip=True))
     try:
         gradcheck.assert_gradients(slipped, params, sample)
@@ -91,7 +91,7 @@ def main():
     else:
         raise SystemExit("The planted slip was missed.")
 
-    heading("Compare the training step between CPU and accelerator")
+    heading("Compare the step between CPU and accelerator, whose default products are coarser")
     print(compare.backends(step, *jax.device_get((params, state, batch))))
 
 

@@ -9,7 +9,10 @@ from gradcheck._activations import activation_problem
 from gradcheck._check import check
 from gradcheck._config import Config, as_names
 from gradcheck._problem import Problem
+from gradcheck._python_values import cut_by_python
 from gradcheck._report import GradientReport
+from jaxops.program import parameters
+from jaxops.report import listed
 
 logger = logging.getLogger("gradcheck")
 
@@ -35,7 +38,7 @@ def check_gradients(
     >>> check_gradients(jnp.tanh, jnp.arange(3, dtype="bfloat16")).status
     'passed'
     """
-    return _logged(_check_call(f, args, _configured(config, options)))
+    return _logged(_check_call(f, args, config, options))
 
 
 def assert_gradients(
@@ -43,7 +46,7 @@ def assert_gradients(
 ) -> GradientReport:
     """`check_gradients`, raising `AssertionError` with the report unless it passed."""
     __tracebackhide__ = True  # pytest then shows the user's line
-    report = _check_call(f, args, _configured(config, options))
+    report = _check_call(f, args, config, options)
     if not report:
         raise AssertionError(str(report))
     return report
@@ -81,6 +84,8 @@ def check_activation_gradients(
     if report and len(report.unused) == len(problem.variables):
         summary = "the output does not depend on these activations, so nothing was learned"
         report = dataclasses.replace(report, status="inconclusive", summary=summary)
+    if report and (cut := cut_by_python(Problem.of_call(f, args, Config()), 0)) is not None:
+        report = dataclasses.replace(cut, status="inconclusive")  # it may come before them
     return _logged(report)
 
 
@@ -142,8 +147,17 @@ def _configured(config: Config | None, options: dict[str, Any]) -> Config:
     return (config or Config()).replace(**options)
 
 
-def _check_call(f: Callable[..., Any], args: Sequence[Any], config: Config) -> GradientReport:
-    return _checked(Problem.of_call(f, args, config), config)
+def _check_call(
+    f: Callable[..., Any], args: Sequence[Any], config: Config | None, options: dict[str, Any]
+) -> GradientReport:
+    config = _configured(config, options)
+    report = _checked(Problem.of_call(f, args, config), config)
+    if shared := [p.name for p in parameters(f)[len(args) :] if p.name in options]:
+        return report.with_notes(
+            f"The check took {listed(shared)} as its own option. To pass a keyword to the "
+            "function, use `functools.partial`."
+        )
+    return report
 
 
 def _checked(problem: Problem, config: Config, compare: bool = True) -> GradientReport:

@@ -25,6 +25,8 @@ _MOST_CAUSES = 4
 _MOST_RULES = 16
 _CALLS_TRIED = 8
 _MASKS = ("select_n", "cond", "mul", "div", "gather", "scatter")
+# Where these do not move at all, they have rounded the step away, and their slope is right.
+_SATURATING = ("cos", "erf", "exp", "expm1", "log", "logistic", "sin", "tanh")
 _KINKS = ("abs", "clamp", "max", "min", "reduce_max", "reduce_min", "sign", "sort", "top_k")
 _DECLARE = "If it is meant to differ, pass `surrogates=[{!r}]`."
 
@@ -73,7 +75,7 @@ class _Search:
             yield _stop_gradient(op, effect)
         elif bodies(op) and op.name != "cond":
             yield from self._rule(share, effect)
-        elif op.name in _MASKS:
+        elif op.name in _MASKS and not op.params.get("unique_indices"):
             yield finding(
                 "mask",
                 op,
@@ -83,13 +85,13 @@ class _Search:
             )
         elif op.name in _KINKS:
             yield _kink(op, effect)
-        else:
+        elif op.name not in _SATURATING or self.verdict.numeric[0]:
             yield finding(
                 "derivative",
                 op,
                 f"The derivative that JAX uses for `{op.name}` is not its slope here. {effect} "
                 "Either it has none and needs a custom rule, or it assumes something of its input, "
-                "such as symmetry, that a step breaks.",
+                "such as symmetry or unique indices, that does not hold.",
             )
 
     def _rule(self, share: Share, effect: str) -> Iterator[Finding]:

@@ -11,6 +11,7 @@ from gradcheck._engine import Engine
 from gradcheck._native import Native
 from gradcheck._objective import Objective
 from gradcheck._problem import Mode, Problem
+from gradcheck._python_values import cut_by_python
 from gradcheck._report import GradientReport
 from gradcheck._summary import summarize
 from gradcheck._sweep import sweep
@@ -39,6 +40,14 @@ def check(problem: Problem, config: Config, compare: bool = True) -> GradientRep
         summary = "nothing was compared: the function returns no floats, so it has no gradient"
         return GradientReport(status="inconclusive", summary=summary)
     _surrogates.check_names(problem.program, config.surrogates)
+    report = _check_orders(problem, config, compare)
+    if not compare or any(finding.kind == "nondeterministic" for finding in report.findings):
+        return report
+    cut = cut_by_python(problem, config.seed)
+    return report if cut is None or (report.status == "failed" != cut.status) else cut
+
+
+def _check_orders(problem: Problem, config: Config, compare: bool) -> GradientReport:
     modes: list[Mode] = ["reverse", "forward"] if config.mode == "both" else [config.mode]
     rng, problems, reports = np.random.default_rng(config.seed), [problem], []
     with np.errstate(all="ignore"):  # steps that leave the function's domain are expected

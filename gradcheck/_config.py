@@ -12,7 +12,7 @@ _MAX_ORDER = 5  # the programs grow threefold with each order
 _ELSEWHERE = {
     "argnums": "`skip` to leave arguments out",
     "atol": "`min_abs_error`",
-    "has_aux": "none: every float output is checked",
+    "has_aux": "the function as it is: every float output is checked",
     "rtol": "`max_rel_error`",
 }
 

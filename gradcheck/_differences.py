@@ -9,6 +9,7 @@ import numpy as np
 
 SAFETY = 4  # an estimated error is one sample of the real one
 _FINEST = 3  # rungs taken to show nothing but rounding noise
+_LARGEST_QUANTUM = 1e-12  # some thousands of float64's ulps of 1
 
 
 class Estimate(NamedTuple):
@@ -30,6 +31,17 @@ def one_sided(steps: np.ndarray, values: np.ndarray, noise: np.ndarray) -> Estim
     """The limit of the slope on one side. It leaves the point out, so a jump there is harmless."""
     gaps = np.diff(steps)
     return _extrapolated(np.diff(values) / gaps, steps[:, 1:] + steps[:, :-1], -gaps / 4, noise)
+
+
+def quantum(up: np.ndarray, down: np.ndarray) -> np.ndarray:
+    """The least change, where finer steps make none because the function rounds inside.
+
+    `log(sigmoid(20))` is tiny, but moves in ulps of 1. Larger stairs are the function's own.
+    """
+    changes = np.abs(np.hstack([up, down]))
+    least = changes.min(axis=1, initial=np.inf, where=changes > 0)
+    stalls = (up[:, -1] == 0) & (down[:, -1] == 0)
+    return np.where(stalls & (least < _LARGEST_QUANTUM), least, 0)
 
 
 def best(estimate: Estimate) -> Estimate:

@@ -21,6 +21,7 @@ from gradcheck._rounding import PATTERNS
 RUNGS = 13
 VISIBLE = 1e-3  # a comparison counts only if it could see this fraction of the gradient
 _NEARBY_POINTS = 32
+_LEAPS = (-32, -4, 4, 32)  # scales: far enough to move every output that depends on an element
 
 Measure = Callable[[Probes, np.ndarray], np.ndarray]
 
@@ -111,7 +112,8 @@ class Judge:
         rungs = int(np.clip((top - bottom).max() / 4 + 1, RUNGS, 4 * RUNGS))
         steps = 2 ** np.floor(np.linspace(np.floor(top), np.floor(bottom), rungs, axis=1))
         change, variance = self.measure(probes, np.concatenate([steps, -steps], axis=1))
-        return steps, change[:, :rungs], change[:, rungs:], self._noise(variance)
+        up, down = change[:, :rungs], change[:, rungs:]
+        return steps, up, down, np.fmax(self._noise(variance), _differences.quantum(up, down))
 
     def refine(self, probes: Probes) -> Verdicts:
         """Compare with the best of many differences."""
@@ -136,6 +138,7 @@ class Judge:
             unsteadiness = self._unsteadiness(probes[rows])
             chaotic = unsteadiness > (swing + np.abs(numeric) + error)[rows]
             verdicts.error[rows] += np.where(chaotic, np.inf, unsteadiness)
+            self._allow_for_swallowed(probes, verdicts)
         seen = verdicts.error <= np.maximum(VISIBLE * size, self.slack)
         seen |= self._both_flat(verdicts)
         if isinstance(probes, Elements):
@@ -170,6 +173,14 @@ class Judge:
         """How much the derivative changes over a few ulps: its own rounding, or chaos."""
         near, far = (self.objective.slopes(probes, p) for p in self.objective.nudged([probes.leaf]))
         return np.nan_to_num(2 * SAFETY * np.abs(near - far))
+
+    def _allow_for_swallowed(self, probes: Elements, verdicts: Verdicts) -> None:
+        """An output may depend on an element and not move, as a saturated softmax's 1 does."""
+        rows, most = self._beyond_error(verdicts), SAFETY * self.objective.baseline.total_noise
+        if len(rows := rows[verdicts.gap[rows] * verdicts.step[rows] <= most]):
+            steps = np.multiply.outer(probes[rows].scale, _LEAPS)
+            noise = self._noise(self.measure(probes[rows], steps)[1])
+            verdicts.error[rows] += SAFETY * noise / verdicts.step[rows]
 
     def _excuse(self, probes: Elements, verdicts: Verdicts, size: np.ndarray) -> None:
         """Widen errors by what rounded constants explain, and slopes by kinks that coincide."""

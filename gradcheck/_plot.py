@@ -1,5 +1,6 @@
 """Draw a gradient report."""
 
+import textwrap
 from typing import Any
 
 import numpy as np
@@ -25,5 +26,5 @@ def plot(curves: Curves) -> Any:
     steps.axhline(max(curves.tolerance, floor), color="0.6", linestyle="--", label="max_rel_error")
     steps.legend()
     steps.set(xlabel="step", ylabel="|analytic - central difference|")
-    steps.set_title(f"Error at {curves.label}", parse_math=False)
+    steps.set_title(textwrap.fill(f"Error at {curves.label}", 44), parse_math=False)
     return drawing

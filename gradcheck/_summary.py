@@ -86,7 +86,8 @@ def _verdict(
     elif undecided := outcome.count(State.UNDECIDED):
         summary = f"differences do not converge at {counted(undecided, 'element')}"
         message = (
-            "The function is too noisy, too steep or not defined near this point; try another."
+            "The function is too noisy, too steep, saturated or not defined near this point; "
+            "try another."
         )
     else:
         elements = counted(objective.problem.count, "element")

@@ -10,13 +10,14 @@
 """
 
 from jaxops.program._compat import HIGH_LEVEL, scan_layout
+from jaxops.program._concrete import moves_through_python
 from jaxops.program._control_flow import bodies
 from jaxops.program._interpreter import Proceed, Rule, evaluate, run_op
 from jaxops.program._op import Op
 from jaxops.program._products import PRODUCTS, EmulateProducts
 from jaxops.program._program import Program, trace
 from jaxops.program._retype import Retype
-from jaxops.program._skeleton import Skeleton, is_inexact
+from jaxops.program._skeleton import Skeleton, is_inexact, parameters
 from jaxops.program._source import caller_line, is_users
 
 __all__ = [
@@ -34,6 +35,8 @@ __all__ = [
     "evaluate",
     "is_inexact",
     "is_users",
+    "moves_through_python",
+    "parameters",
     "run_op",
     "scan_layout",
     "trace",

@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -10,28 +10,67 @@ import numpy as np
 from jax.extend import core
 
 from jaxops.program._skeleton import is_inexact
+from jaxops.program._source import caller_line
 
 _ULPS_OF_SLACK = 64  # a float that Python read comes out a little different in another precision
 
 
+class Read(NamedTuple):
+    """A value that Python asked for, and the line that asked."""
+
+    staged: Any
+    value: np.ndarray
+    source: str
+
+
 def along_values(
     function: Callable[..., list[Any]], values: Sequence[Any]
-) -> Callable[..., list[Any]]:
-    """`function`, made traceable by answering Python's questions from a run on `values`.
+) -> tuple[core.ClosedJaxpr, list[Read]]:
+    """The jaxpr of `function`, with Python's questions answered from a run on `values`.
 
     Float outputs are NaN for any input that would have given Python another answer.
     """
+    reads: list[Read] = []
 
     def traceable(*staged: Any) -> list[Any]:
-        with core.take_current_trace() as parent:
-            trace = _Trace(parent)
-            with core.set_current_trace(trace):
-                outputs = function(*map(functools.partial(_Tracer, trace), staged, values))
-        on_path = jnp.all(jnp.array([_same(*pair) for pair in trace.read], bool))
-        outputs = [_staged(output) for output in outputs]
+        outputs, reads[:] = _run(function, staged, values)
+        on_path = jnp.all(jnp.array([_same(read.staged, read.value) for read in reads], bool))
         return [jnp.where(on_path, out, np.nan) if is_inexact(out) else out for out in outputs]
 
-    return traceable
+    return jax.make_jaxpr(traceable)(*values), reads
+
+
+def moves_through_python(
+    function: Callable[..., list[Any]], values: Sequence[Any], nearby: Sequence[Any]
+) -> str | None:
+    """The first line where Python reads a float that differs at `nearby`, if the result cares.
+
+    The inputs stay at `values` and only the answers move, so any change came through Python.
+    """
+    outputs, reads = _run(function, values, values)
+    _, others = _run(function, nearby, nearby)
+    if [(r.source, r.value.shape) for r in reads] != [(r.source, r.value.shape) for r in others]:
+        return None  # it took another path
+    pairs = list(zip(reads, others, strict=True))
+    answers = [(new if is_inexact(old.value) else old).value for old, new in pairs]
+    moved, _ = _run(function, values, values, answers)
+    if all(map(_equal, outputs, moved)):
+        return None
+    floats = ((old, new) for old, new in pairs if is_inexact(old.value))
+    return next((old.source for old, new in floats if not _equal(old.value, new.value)), None)
+
+
+def _run(
+    function: Callable[..., list[Any]],
+    staged: Sequence[Any],
+    values: Sequence[Any],
+    answers: Sequence[np.ndarray] = (),
+) -> tuple[list[Any], list[Read]]:
+    with core.take_current_trace() as parent:
+        trace = _Trace(parent, answers)
+        with core.set_current_trace(trace):
+            outputs = function(*map(functools.partial(_Tracer, trace), staged, values))
+    return list(map(_staged, outputs)), trace.reads
 
 
 class _Tracer(jax.core.Tracer):
@@ -44,8 +83,9 @@ class _Tracer(jax.core.Tracer):
         self.staged, self.concrete = staged, concrete
 
     def read(self) -> np.ndarray:
-        self._trace.read.append((self.staged, self.concrete))
-        return np.asarray(self.concrete)
+        value = next(self._trace.answers, self.concrete)
+        self._trace.reads.append(Read(self.staged, np.asarray(value), caller_line()))
+        return np.asarray(value)
 
     def to_concrete_value(self) -> Any:
         return _Unread(self) if is_inexact(self) else self.read()
@@ -77,10 +117,10 @@ class _Unread:
 
 
 class _Trace(jax.core.Trace):
-    def __init__(self, parent: jax.core.Trace) -> None:
+    def __init__(self, parent: jax.core.Trace, answers: Sequence[np.ndarray]) -> None:
         super().__init__()
-        self.parent = parent
-        self.read: list[tuple[Any, Any]] = []
+        self.parent, self.answers = parent, iter(answers)
+        self.reads: list[Read] = []
 
     def stage_value(self, value: Any) -> Any:
         if isinstance(value, _Tracer):
@@ -122,3 +162,7 @@ def _same(staged: Any, concrete: Any) -> jax.Array:
         return jnp.all(staged == concrete)
     slack = _ULPS_OF_SLACK * float(jnp.finfo(staged.dtype).eps)
     return jnp.allclose(staged, concrete, rtol=slack, atol=0, equal_nan=True)
+
+
+def _equal(first: Any, second: Any) -> bool:
+    return np.asarray(first).tobytes() == np.asarray(second).tobytes()

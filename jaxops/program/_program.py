@@ -12,7 +12,7 @@ from jaxops.program._concrete import along_values
 from jaxops.program._control_flow import bodies
 from jaxops.program._interpreter import Replay, Rule
 from jaxops.program._op import Op, Site
-from jaxops.program._skeleton import Skeleton
+from jaxops.program._skeleton import Skeleton, is_inexact
 from jaxops.program._source import caller_line
 
 _NEEDS_VALUES = (
@@ -34,6 +34,8 @@ class Program:
     follows_values: bool = False
     """The function branches in Python, and this is the path that the traced arguments took. On
     inputs that would take another, float outputs are NaN."""
+    reads_floats: tuple[str, ...] = ()
+    """The lines that take a float into Python, as `.item()` does. There it becomes a constant."""
 
     def __call__(self, *args: Any, rules: Sequence[Rule] = ()) -> Any:
         """Replay on arguments like those that were traced. Works under jit, grad and vmap."""
@@ -107,8 +109,9 @@ def trace(f: Callable[..., Any], *args: Any) -> Program:
     except _NEEDS_VALUES:
         if any(isinstance(x, jax.ShapeDtypeStruct | jax.core.Tracer) for x in inputs):
             raise
-    jaxpr = jax.make_jaxpr(along_values(flat, inputs))(*inputs)
-    return Program(jaxpr, arguments, results[-1], site, follows_values=True)
+    jaxpr, reads = along_values(flat, inputs)
+    floats = tuple(dict.fromkeys(read.source for read in reads if is_inexact(read.value)))
+    return Program(jaxpr, arguments, results[-1], site, follows_values=True, reads_floats=floats)
 
 
 def _walk(jaxpr: core.ClosedJaxpr, site: Site) -> Iterator[Op]:

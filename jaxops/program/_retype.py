@@ -118,10 +118,21 @@ def _cast(value: Any, dtype: Any) -> Any:
     aval = jax.typeof(value)
     if dtype is None or not isinstance(aval, jax.core.ShapedArray) or aval.dtype == dtype:
         return value
+    xp: Any = jnp if isinstance(value, jax.Array) else np
+    if not aval.shape and dtype.itemsize < aval.dtype.itemsize and aval.dtype.kind == "f":
+        value = _with_limits_of(dtype, xp.asarray(value, aval.dtype), xp)
     if isinstance(value, jax.Array):
         return lax.convert_element_type(value, dtype)
     with np.errstate(over="ignore"):
         return np.asarray(value, aval.dtype).astype(dtype)
+
+
+def _with_limits_of(dtype: Any, scalar: Any, xp: Any) -> Any:
+    """A mask's `finfo(x.dtype).min`, and the like, as the function would give it in `dtype`."""
+    for limit in "min", "max", "tiny":
+        old, new = (getattr(jnp.finfo(each), limit) for each in (scalar.dtype, dtype))
+        scalar = xp.where(scalar == old, scalar.dtype.type(new), scalar)
+    return scalar
 
 
 def _as_traced(op: Op, inputs: Sequence[Any]) -> list[Any]:

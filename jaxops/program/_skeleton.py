@@ -101,10 +101,13 @@ def _is_equinox_module(node: Any) -> bool:
     return any(kind.__module__.startswith("equinox.") for kind in type(node).__mro__)
 
 
-def _parameter_names(f: Callable[..., Any], count: int) -> list[str]:
+def parameters(f: Callable[..., Any]) -> list[inspect.Parameter]:
     try:
-        parameters = list(inspect.signature(f).parameters.values())
+        return list(inspect.signature(f).parameters.values())
     except (TypeError, ValueError):  # some builtins have no signature
-        parameters = []
-    named = [p.name for p in parameters if p.kind in (p.POSITIONAL_ONLY, p.POSITIONAL_OR_KEYWORD)]
+        return []
+
+
+def _parameter_names(f: Callable[..., Any], count: int) -> list[str]:
+    named = [p.name for p in parameters(f) if p.kind <= p.POSITIONAL_OR_KEYWORD]
     return named[:count] + [f"args[{index}]" for index in range(len(named), count)]

@@ -373,3 +373,23 @@ def test_a_mutable_array_leaves_a_doubtful_verdict_open():
     report = compare.backends(f, 1e-6 * normal(4), **AGAINST_FLOAT64)
     assert report.status == "inconclusive"
     assert "mutable array" in report.notes[0]
+
+
+def test_a_few_elements_that_lose_everything_in_half_precision():
+    def noise_schedule(betas):
+        return jnp.sqrt(1 - jnp.cumprod(1 - betas))
+
+    report = compare.backends(noise_schedule, jnp.linspace(1e-4, 0.02, 1000), candidate="bfloat16")
+    assert report.status == "failed"
+
+
+def test_a_decay_that_rounds_to_one():
+    def f(xs):
+        def step(h, x):
+            h = 0.999 * h  # here
+            return h + x, None
+
+        return lax.scan(step, jnp.zeros(8), xs)[0]
+
+    report = blame(f, normal(1000, 8), kind="lossy cast", candidate="bfloat16")
+    assert "0.999 rounds to 1" in report.findings[0].message

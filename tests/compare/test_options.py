@@ -193,6 +193,17 @@ def test_a_function_that_branches_in_python_is_traced_again_for_new_values():
     assert [check(x).status for x in (-12.0, 12.0)] == ["passed", "failed"]
 
 
+@pytest.mark.parametrize("candidate", ["cpu", "eager"])
+def test_a_float_in_python_that_a_side_computes_differently_is_not_a_pass(candidate):
+    def f(x):
+        return x / ((x * x).mean() - x.mean() ** 2).item()
+
+    x = 300 + jnp.sin(jnp.arange(100.0))
+    report = compare.backends(f, x, reference="float64", candidate=candidate)
+    assert (report.status, report.findings[0].kind) == ("inconclusive", "python value")
+    assert compare.backends(f, x - 300, reference="float64", candidate=candidate)
+
+
 def test_no_outputs_is_not_a_pass():
     assert compare.backends(lambda x: None, 1.0).status == "inconclusive"
 

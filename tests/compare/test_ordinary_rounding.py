@@ -168,3 +168,12 @@ def test_outputs_taken_in_batches_get_the_same_verdict(monkeypatch, faulty):
     assert sum(not leaf.settled for leaf in report.leaves) == (3 - faulty if faulty else 0)
     assert ("at least 1 of 4" in report.summary) == (faulty == 1)
     assert [finding.name for finding in report.findings] == (["sin"] if faulty else [])
+
+
+@pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
+def test_constants_that_are_the_limits_of_the_type(dtype):
+    def f(scores, mask):
+        weights = jax.nn.softmax(scores + (1 - mask) * jnp.finfo(scores.dtype).min)
+        return weights, (weights + jnp.finfo(scores.dtype).tiny) > 0
+
+    passes(f, jnp.array([0.5, 1.0, 2.0]), jnp.array([1, 1, 0]), candidate=dtype)

@@ -230,3 +230,11 @@ def test_bad_options_are_named(options, message):
 def test_a_check_under_jit_says_to_move_it_out():
     with pytest.raises(TypeError, match="outside jit"):
         jax.jit(lambda x: check_gradients(jnp.sin, x))(X)
+
+
+def test_an_option_that_the_function_has_too_is_pointed_out():
+    def f(x, order=1):
+        return x**order
+
+    assert "functools.partial" in str(check_gradients(f, X, order=2))
+    assert "functools.partial" not in str(check_gradients(f, X, 2, order=2))

@@ -152,3 +152,24 @@ def test_what_differences_cannot_resolve_is_inconclusive(f, x):
     report = check_gradients(f, x)
     assert report.status == "inconclusive"
     assert report.findings[0].kind == "undecided"
+
+
+@pytest.mark.parametrize("seed", [0, 5])
+@pytest.mark.parametrize("temperature", [0.1, 0.03])
+def test_a_saturated_softmax(seed, temperature):
+    logits = jax.random.normal(jax.random.key(seed), (4, 6))
+    assert_gradients(lambda x: jax.nn.softmax(x / temperature), logits)
+
+
+@pytest.mark.parametrize("logit", [20.0, 30.0, 35.0, 37.0])
+@pytest.mark.parametrize(
+    "f",
+    [
+        lambda x: jnp.log(jax.nn.sigmoid(x)),
+        lambda x: 1e6 * jnp.log(jax.nn.sigmoid(x)),
+        lambda x: -jax.nn.log_softmax(jnp.array([x, 0, 1]))[0],
+    ],
+    ids=["log sigmoid", "scaled", "cross entropy"],
+)
+def test_a_saturated_loss_that_moves_in_stairs_does_not_fail(f, logit):
+    assert check_gradients(f, logit).status != "failed"

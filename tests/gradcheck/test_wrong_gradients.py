@@ -223,3 +223,16 @@ def test_a_constant_in_one_of_jaxs_bfloat16_rules_hides_no_slight_fault(builtin)
     assert check(rules.softsign_vjp())
     report = check(rules.softsign_vjp(lambda slope: slope + slope / 1024))
     assert (report.status, report.findings[0].name) == ("failed", "softsign"), report
+
+
+def test_a_wrong_tail_is_not_hidden_by_large_outputs_that_it_does_not_reach():
+    exp = rules.with_backward(jnp.exp, lambda g, x: (g * jnp.exp(jnp.maximum(x, -45)),))
+    report = check_gradients(exp, jnp.array([0.0, 1.0, -50.0]))
+    assert [row.index for row in report.mismatches] == [(2,)]
+
+
+def test_indices_that_are_not_as_unique_as_promised():
+    def f(x):
+        return jnp.sin(jnp.ones(3).at[jnp.array([0, 0, 1])].set(x, unique_indices=True))
+
+    assert "unique indices" in cause(f, X[:3]).message
