@@ -109,6 +109,12 @@ def trace(f: Callable[..., Any], *args: Any) -> Program:
     except _NEEDS_VALUES:
         if any(isinstance(x, jax.ShapeDtypeStruct | jax.core.Tracer) for x in inputs):
             raise
+    except ValueError as error:
+        if "Non-hashable static" in str(error):
+            error.add_note(
+                "Python floats are traced, like arrays. To hold one fixed, bind it with a lambda."
+            )
+        raise
     jaxpr, reads = along_values(flat, inputs)
     floats = tuple(dict.fromkeys(read.source for read in reads if is_inexact(read.value)))
     return Program(jaxpr, arguments, results[-1], site, follows_values=True, reads_floats=floats)

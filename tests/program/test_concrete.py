@@ -39,3 +39,8 @@ def test_numpy_may_read_an_argument():
 def test_without_values_a_python_branch_is_an_error():
     with pytest.raises(jax.errors.TracerBoolConversionError):
         program.trace(lambda x: x if x > 0 else -x, jax.ShapeDtypeStruct((), "float32"))
+
+
+def test_a_float_that_jit_takes_as_static_gets_a_remedy():
+    with pytest.raises(ValueError, match="bind it with a lambda"):
+        program.trace(jax.jit(jnp.multiply, static_argnums=1), X, 0.5)
