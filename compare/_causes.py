@@ -29,6 +29,7 @@ class Kind(enum.StrEnum):
     FUSION = "fusion"
     FAULT = "compiler or kernel fault"
     REPLICAS = "replicas disagree"
+    PYTHON_VALUE = "python value"
     MISMATCH = "mismatch"
 
 
@@ -82,6 +83,11 @@ ADVICE = {
     Kind.REPLICAS: (
         "The output is declared replicated, but devices hold different values and JAX reads only "
         "the first. Combine them with `psum` or `pmean`, or name the axis in `out_specs`."
+    ),
+    Kind.PYTHON_VALUE: (
+        "Compiled or in another type, a value that Python reads comes out differently, and Python "
+        "cannot be asked again. Keep it an array, with `jnp.where`, `lax.cond` or "
+        "`jax.debug.print`."
     ),
     Kind.MISMATCH: "Rounding does not explain this: the two sides compute different things.",
 }

@@ -4,15 +4,11 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from compare._causes import ADVICE, Kind
 from compare._difference import is_float
 from compare._report import Finding, Report
 from compare._verdict import Output
 from jaxops.program import Program
-
-_MESSAGE = (
-    "Compiled or in another type, a value that Python reads comes out differently, and Python "
-    "cannot be asked again. Keep it an array, with `jnp.where`, `lax.cond` or `jax.debug.print`."
-)
 
 
 def off_the_path(
@@ -29,11 +25,12 @@ def off_the_path(
     strayed = [all(_is_nan(output, side) for output in floats) for side in range(2)]
     if not floats or not (any(strayed) if program.reads_floats else all(strayed)):
         return None
+    kind = Kind.PYTHON_VALUE
     source = (*program.reads_floats, program.site.source)[0]
     return Report(
         status="inconclusive",
         summary="the function reads values in Python, and a side cannot follow it.",
-        findings=(Finding(kind="python value", name="function", source=source, message=_MESSAGE),),
+        findings=(Finding(kind=kind.value, name="function", source=source, message=ADVICE[kind]),),
         reference=reference,
         candidate=candidate,
         leaves=(),
