@@ -16,7 +16,7 @@ from gradcheck._problem import Arrays, Problem
 from gradcheck._report import finding
 from gradcheck._rounding import CUSTOM_RULES
 from gradcheck._rule_check import RuleCheck, call_as_problem, check_rule
-from jaxops.program import Op, bodies, is_inexact, is_users
+from jaxops.program import Op, bodies, called_by_jax, is_inexact, is_jaxs, is_users
 from jaxops.report import Finding, shortened
 
 SOLVER_TOLERANCE = "solver_tolerance"
@@ -25,7 +25,6 @@ _MOST_CAUSES = 4
 _MOST_RULES = 16
 _CALLS_TRIED = 8
 _MASKS = ("select_n", "cond", "mul", "div", "gather", "scatter")
-# Where these do not move at all, they have rounded the step away, and their slope is right.
 _SATURATING = ("cos", "erf", "exp", "expm1", "log", "logistic", "sin", "tanh")
 _KINKS = ("abs", "clamp", "max", "min", "reduce_max", "reduce_min", "sign", "sort", "top_k")
 _DECLARE = "If it is meant to differ, pass `surrogates=[{!r}]`."
@@ -65,7 +64,12 @@ class _Search:
     def gap(self) -> float:
         return float(self.verdict.analytic[0] - self.verdict.numeric[0])
 
-    def explain(self, share: Share) -> Iterator[Finding]:
+    def explain(self, share: Share) -> list[Finding]:
+        # If nothing moves, such an op has rounded the step away, and its slope is right.
+        saturated = self.verdict.numeric[0] == 0 and _may_saturate(share.op)
+        return [each for each in self._blame(share) if each.kind == "kink" or not saturated]
+
+    def _blame(self, share: Share) -> Iterator[Finding]:
         op = share.op
         effect = (
             f"{_when(share.iteration)}That puts the derivative by `{self.element.label(0)}` off by "
@@ -85,7 +89,7 @@ class _Search:
             )
         elif op.name in _KINKS:
             yield _kink(op, effect)
-        elif op.name not in _SATURATING or self.verdict.numeric[0]:
+        else:
             yield finding(
                 "derivative",
                 op,
@@ -160,6 +164,13 @@ def _moving_part(op: Op, inputs: Arrays, moved: Arrays) -> Problem:
     triples = zip(op.in_types, inputs, moved, strict=True)
     moving = [is_inexact(aval) and not np.array_equal(a, b, True) for aval, a, b in triples]
     return call_as_problem(op, inputs, moving)
+
+
+def _may_saturate(op: Op) -> bool:
+    """A smooth primitive, or a part of one of JAX's own functions, such as `logsumexp`."""
+    if op.name == "stop_gradient":
+        return called_by_jax(op.eqn.source_info.traceback, op.name)
+    return op.name in _SATURATING or is_jaxs(str(op.definition))
 
 
 def _is_users_rule(op: Op) -> bool:

@@ -18,7 +18,7 @@ from jaxops.program._products import PRODUCTS, EmulateProducts
 from jaxops.program._program import Program, trace
 from jaxops.program._retype import Retype
 from jaxops.program._skeleton import Skeleton, is_inexact, parameters
-from jaxops.program._source import caller_line, is_users
+from jaxops.program._source import called_by_jax, caller_line, is_jaxs, is_users
 
 __all__ = [
     "HIGH_LEVEL",
@@ -31,9 +31,11 @@ __all__ = [
     "Rule",
     "Skeleton",
     "bodies",
+    "called_by_jax",
     "caller_line",
     "evaluate",
     "is_inexact",
+    "is_jaxs",
     "is_users",
     "moves_through_python",
     "parameters",

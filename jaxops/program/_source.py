@@ -30,6 +30,10 @@ def is_users(path: str) -> bool:
     return not (path.startswith(_LIBRARIES) or _INSTALLED.intersection(Path(path).parts))
 
 
+def is_jaxs(path: str) -> bool:
+    return path.startswith(_JAX)
+
+
 class Frame(NamedTuple):
     source: str
     function: str
@@ -44,7 +48,7 @@ def user_frame(traceback: Any) -> Frame | None:
     for code, line in _compat.frames(traceback):
         if is_users(code.co_filename):
             return Frame(f"{code.co_filename}:{line}", code.co_name, direct)
-        direct = direct and code.co_filename.startswith(_JAX)
+        direct = direct and is_jaxs(code.co_filename)
     return None
 
 
@@ -56,6 +60,13 @@ def bypasses_library_function(traceback: Any, name: str, definition: str) -> boo
         (code.co_filename, code.co_name) == (file, name) for code, _ in _compat.frames(traceback)
     )
     return bool(file) and not is_users(file) and not on_stack
+
+
+def called_by_jax(traceback: Any, name: str) -> bool:
+    """Whether it was one of JAX's own functions that called the function `name`."""
+    codes = [code for code, _ in _compat.frames(traceback)]
+    callers = [outer for inner, outer in pairwise(codes) if inner.co_name == name]
+    return bool(callers) and is_jaxs(callers[-1].co_filename)
 
 
 def wrapped_function(body: Any, definition: str) -> tuple[str, str] | None:

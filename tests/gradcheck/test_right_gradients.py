@@ -168,8 +168,10 @@ def test_a_saturated_softmax(seed, temperature):
         lambda x: jnp.log(jax.nn.sigmoid(x)),
         lambda x: 1e6 * jnp.log(jax.nn.sigmoid(x)),
         lambda x: -jax.nn.log_softmax(jnp.array([x, 0, 1]))[0],
+        lambda x: -65536 * jax.nn.log_softmax(jnp.array([x, 0, 1]))[0],
+        lambda x: 65536 * (jax.nn.logsumexp(jnp.array([x, 0, 1])) - x),
     ],
-    ids=["log sigmoid", "scaled", "cross entropy"],
+    ids=["log sigmoid", "scaled", "cross entropy", "scaled cross entropy", "scaled logsumexp"],
 )
 def test_a_saturated_loss_that_moves_in_stairs_does_not_fail(f, logit):
     assert check_gradients(f, logit).status != "failed"

@@ -231,6 +231,13 @@ def test_a_wrong_tail_is_not_hidden_by_large_outputs_that_it_does_not_reach():
     assert [row.index for row in report.mismatches] == [(2,)]
 
 
+def test_a_straight_through_estimator_is_not_taken_for_saturation():
+    def f(x):
+        return x + lax.stop_gradient(jnp.round(x) - x)
+
+    assert cause(f, X).kind == cause(jax.jit(f), X).kind == "stop_gradient"
+
+
 def test_indices_that_are_not_as_unique_as_promised():
     def f(x):
         return jnp.sin(jnp.ones(3).at[jnp.array([0, 0, 1])].set(x, unique_indices=True))
