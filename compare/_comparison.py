@@ -80,7 +80,7 @@ class Comparison:
         notes = [*details.pop("notes", ()), *remarks(outputs)]
         if self._program.follows_values:
             notes.append("The function reads values in Python: compiled sides took the eager ones.")
-        if not _agree(outputs) and any(eps(s.backend.dtype or float) > 1e-4 for s in self._sides):
+        if not _agree(outputs) and any(s.coarseness[0] > eps(np.float32) for s in self._sides):
             notes.append(_EVERY_FLOAT)
         leaves = [output.leaf for output in outputs]
         return conclude(

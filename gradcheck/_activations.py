@@ -1,7 +1,7 @@
 """Turn named intermediate values into the variables of a problem."""
 
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import jax
@@ -12,16 +12,14 @@ from gradcheck._config import Config
 from gradcheck._lanes import hidden_from_derivative, holders
 from gradcheck._problem import Arrays, Problem
 from gradcheck._selection import select
-from jaxops import program
 from jaxops.program import Op, Proceed, Program, Rule, Skeleton, is_inexact
 from jaxops.report import did_you_mean, listed
 
 
 def activation_problem(
-    f: Callable[..., Any], args: Sequence[Any], names: Sequence[str], config: Config
+    traced: Program, args: Sequence[Any], names: Sequence[str], config: Config
 ) -> Problem:
-    """`f` as a function of an offset, now zero, that is added to each named value."""
-    traced = program.trace(f, *args)
+    """The program as a function of an offset, now zero, that is added to each named value."""
     inputs, marks = traced.inputs(*args), _marks(traced, names)
     offsets = [
         np.zeros(scan_lengths(op) + op.out_types[0].shape, op.out_types[0].dtype)

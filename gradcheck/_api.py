@@ -11,7 +11,7 @@ from gradcheck._config import Config, as_names
 from gradcheck._problem import Problem
 from gradcheck._python_values import cut_by_python
 from gradcheck._report import GradientReport
-from jaxops.program import parameters
+from jaxops.program import parameters, trace
 from jaxops.report import listed
 
 logger = logging.getLogger("gradcheck")
@@ -79,13 +79,16 @@ def check_activation_gradients(
     3
     """
     config = _configured(config, options)
-    problem = activation_problem(f, args, as_names("activations", activations), config)
+    names, traced = as_names("activations", activations), trace(f, *args)
+    problem = activation_problem(traced, args, names, config)
     report = _checked(problem, config)
     if report and len(report.unused) == len(problem.variables):
         summary = "the output does not depend on these activations, so nothing was learned"
         report = dataclasses.replace(report, status="inconclusive", summary=summary)
-    if report and (cut := cut_by_python(Problem.of_call(f, args, Config()), 0)) is not None:
-        report = dataclasses.replace(cut, status="inconclusive")  # it may come before them
+    if report and traced.reads_floats:
+        cut = cut_by_python(Problem.of_call(f, args, Config()), 0)
+        if cut is not None:
+            report = dataclasses.replace(cut, status="inconclusive")  # it may come before them
     return _logged(report)
 
 

@@ -48,8 +48,6 @@ def attribute(objective: Objective, element: Elements, step: float, gap: float) 
     shares = _shares(objective, element, step, {*_LINEAR.split(), *_SMOOTH.split(), *PRODUCTS})
     if abs(sum(share.amount for share in shares) - gap) > abs(gap) / 2:
         shares = _shares(objective, element, step, set(_LINEAR.split()))
-    if sum(abs(share.amount) for share in shares) < abs(gap) / 4:
-        return []  # the gap is in the rounding of linear ops, and these shares are rounding too
     shares = [share for share in shares if abs(share.amount) > 0.01 * abs(gap)]
     return sorted(shares, key=lambda s: (abs(s.amount - gap) > 0.01 * abs(gap), -abs(s.amount)))
 

@@ -44,7 +44,9 @@ def check(problem: Problem, config: Config, compare: bool = True) -> GradientRep
     if not compare or any(finding.kind == "nondeterministic" for finding in report.findings):
         return report
     cut = cut_by_python(problem, config.seed)
-    return report if cut is None or (report.status == "failed" != cut.status) else cut
+    if cut is None or (report.status == "failed" and cut.status == "inconclusive"):
+        return report
+    return cut
 
 
 def _check_orders(problem: Problem, config: Config, compare: bool) -> GradientReport:
