@@ -1,6 +1,7 @@
 """Name what makes a derivative differ from the differences."""
 
 import dataclasses
+import math
 from collections.abc import Iterable, Iterator, Sequence
 from itertools import islice
 
@@ -79,7 +80,7 @@ class _Search:
             yield _stop_gradient(op, effect)
         elif bodies(op) and op.name != "cond":
             yield from self._rule(share, effect)
-        elif op.name in _MASKS and not op.params.get("unique_indices"):
+        elif op.name in _MASKS and not _may_repeat_an_index(op):
             yield finding(
                 "mask",
                 op,
@@ -164,6 +165,11 @@ def _moving_part(op: Op, inputs: Arrays, moved: Arrays) -> Problem:
     triples = zip(op.in_types, inputs, moved, strict=True)
     moving = [is_inexact(aval) and not np.array_equal(a, b, True) for aval, a, b in triples]
     return call_as_problem(op, inputs, moving)
+
+
+def _may_repeat_an_index(op: Op) -> bool:
+    """Whether `op` was promised unique indices. JAX itself promises that of a single one."""
+    return bool(op.params.get("unique_indices")) and math.prod(op.in_types[1].shape[:-1]) > 1
 
 
 def _may_saturate(op: Op) -> bool:

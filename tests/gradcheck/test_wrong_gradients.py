@@ -243,3 +243,10 @@ def test_indices_that_are_not_as_unique_as_promised():
         return jnp.sin(jnp.ones(3).at[jnp.array([0, 0, 1])].set(x, unique_indices=True))
 
     assert "unique indices" in cause(f, X[:3]).message
+
+
+def test_a_single_index_that_takes_a_side_is_a_mask():
+    def f(x):
+        return jnp.zeros(2).at[jnp.where(x == 0, 0, 1)].set(x)[1]
+
+    assert cause(f, 0.0).kind == "mask"
